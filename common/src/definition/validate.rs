@@ -1,0 +1,297 @@
+//! The rules that a definition must meet beyond its shape. Needs no server and reads no secret.
+
+use std::collections::BTreeSet;
+
+use super::{Action, Connection, Destination, Job, JobFile, Mode, Passwords, Problem, Source, Step, timezone};
+use crate::location::{self, Location};
+use crate::position::Position;
+use crate::{suggest, template};
+
+const MAX_NAME_BYTES: usize = 128;
+const MAX_STEPS: usize = 1000;
+const MAX_RETRIES: u32 = 100;
+
+pub fn problems(file: &JobFile, passwords: Passwords) -> Vec<Problem> {
+    let mut check = Check { file, path: Vec::new(), problems: Vec::new() };
+    if file.jobs.is_empty() && file.connections.is_empty() {
+        check.refuse(&[], "this file defines no job").help = Some("start it with `jobs:`".to_owned());
+    }
+    for (name, connection) in &file.connections {
+        check.within("connections", name, |check| check.connection(connection, passwords));
+    }
+    for (name, import) in &file.imports {
+        check.within("imports", name, |check| check.standalone(import));
+    }
+    for (name, job) in &file.jobs {
+        check.within("jobs", name, |check| check.job(job));
+    }
+    check.problems
+}
+
+struct Check<'a> {
+    file: &'a JobFile,
+    path: Vec<String>,
+    problems: Vec<Problem>,
+}
+
+impl Check<'_> {
+    fn refuse(&mut self, keys: &[&str], message: impl Into<String>) -> &mut Problem {
+        let path = self.path.iter().cloned().chain(keys.iter().map(|&key| key.to_owned())).collect();
+        self.problems.push_mut(Problem { message: message.into(), path, ..Problem::default() })
+    }
+
+    fn require<T>(&mut self, keys: &[&str], result: Result<T, String>) {
+        if let Err(message) = result {
+            self.refuse(keys, message);
+        }
+    }
+
+    fn within(&mut self, section: &str, name: &str, check: impl FnOnce(&mut Self)) {
+        self.path.extend([section.to_owned(), name.to_owned()]);
+        self.name(&[], name);
+        check(self);
+        self.path.truncate(self.path.len() - 2);
+    }
+
+    fn name(&mut self, keys: &[&str], name: &str) {
+        let plain = name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
+        if !plain || name.is_empty() || name.len() > MAX_NAME_BYTES {
+            self.refuse(keys, format!("{name:?} is not a valid name")).help =
+                Some(format!("use up to {MAX_NAME_BYTES} letters, digits, `_`, `-` and `.`"));
+        }
+    }
+
+    fn at_least_one(&mut self, key: &str, value: Option<u32>) {
+        if value == Some(0) {
+            self.refuse(&[key], format!("`{key}` must be at least 1"));
+        }
+    }
+
+    fn connection(&mut self, connection: &Connection, passwords: Passwords) {
+        let location = Location::foresee(&connection.url).transpose();
+        self.require(&["url"], location::check_placeholders(&connection.url).and(location));
+        if passwords == Passwords::Refused && location::has_literal_password(&connection.url) {
+            self.refuse(&["url"], "this URL holds a password, which the scheduler would store").help =
+                Some("write ${NAME} or ${file:PATH} in its place; the worker reads it".to_owned());
+        }
+        self.at_least_one("max_concurrency", connection.max_concurrency);
+    }
+
+    /// Checks a reference to a connection, and gives its location where that can be told.
+    fn uses(&mut self, keys: &[&str], name: &str, writes: bool) -> Option<Location> {
+        let Some(connection) = self.file.connections.get(name) else {
+            let help = suggest::nearest(name, self.file.connections.keys());
+            self.refuse(keys, format!("there is no connection `{name}`")).help = Some(help);
+            return None;
+        };
+        if writes && connection.read_only {
+            self.refuse(keys, format!("the connection `{name}` is `read_only`"));
+        }
+        Location::foresee(&connection.url)?.ok()
+    }
+
+    fn job(&mut self, job: &Job) {
+        if let Some(schedule) = &job.schedule {
+            self.require(&["schedule", "cron"], schedule.calendar());
+            self.require(&["schedule", "timezone"], schedule.timezone.as_deref().map(timezone).transpose());
+            for name in self.file.params_used(job).iter().filter(|name| !job.params.contains_key(*name)) {
+                self.refuse(&["schedule"], format!("a scheduled run has no value for `params.{name}`")).help =
+                    Some("give it a default under `params`".to_owned());
+            }
+        }
+        if let Some(id) = &job.concurrency_id {
+            self.template(&["concurrency_id"], id, false, Some(&BTreeSet::new()));
+        }
+        self.at_least_one("concurrency_limit", job.concurrency_limit);
+        if job.concurrency_id.as_deref() == Some("") && job.concurrency_limit.is_some() {
+            self.refuse(&["concurrency_limit"], "an empty `concurrency_id` takes no lock, so it has no limit");
+        }
+        if job.retries() > MAX_RETRIES {
+            self.refuse(&["retries"], format!("`retries` may be at most {MAX_RETRIES}"));
+        }
+        if job.timeout.is_some_and(|timeout| timeout.is_zero()) {
+            self.refuse(&["timeout"], "`timeout` must be more than zero; leave it out for none");
+        }
+        self.name(&["pool"], job.pool());
+        for (n, notify) in job.notify.iter().enumerate() {
+            let keys = ["notify", &n.to_string(), "connection"];
+            if self.uses(&keys, &notify.connection, false).is_some_and(|at| !matches!(at, Location::Http(_))) {
+                self.refuse(&keys, format!("`{}` is not an http:// or https:// URL", notify.connection));
+            }
+        }
+        if !(1..=MAX_STEPS).contains(&job.steps.len()) {
+            self.refuse(&["steps"], format!("a job has from 1 to {MAX_STEPS} `steps`"));
+            return;
+        }
+        for (name, step) in &job.steps {
+            self.within("steps", name, |check| check.step(job, name, step));
+        }
+    }
+
+    fn step(&mut self, job: &Job, name: &str, step: &Step) {
+        for (key, names) in [("after", &step.after), ("after_failure", &step.after_failure)] {
+            for unknown in names.iter().filter(|name| !job.steps.contains_key(*name)) {
+                self.refuse(&[key], format!("this job has no step `{unknown}`")).help =
+                    Some(suggest::nearest(unknown, job.steps.keys()));
+            }
+        }
+        if let Some(both) = step.after.iter().find(|name| step.after_failure.contains(name)) {
+            self.refuse(&["after_failure"], format!("`{both}` cannot both succeed and fail"));
+        }
+        let earlier = earlier_steps(job, step);
+        if earlier.contains(name) {
+            let key = if step.after.is_empty() { "after_failure" } else { "after" };
+            self.refuse(&[key], format!("the step `{name}` waits for itself, in a cycle"));
+        }
+        match &step.uses {
+            Some(import) if !self.file.imports.contains_key(import) => {
+                self.refuse(&["use"], format!("there is no import `{import}`")).help =
+                    Some(suggest::nearest(import, self.file.imports.keys()));
+            }
+            Some(_) if step.connections().next().is_some() || step.sql.is_some() || step.sleep.is_some() => {
+                self.refuse(&["use"], "a step with `use` takes only `description`, `after` and `after_failure`");
+            }
+            Some(_) => {}
+            None => self.action(step, job.ad_hoc),
+        }
+        for template in self.file.resolve(step).templates() {
+            self.template(template.keys, template.text, template.is_sql, Some(&earlier));
+        }
+    }
+
+    fn standalone(&mut self, import: &Step) {
+        let is_import = matches!(import.action(), Some(Action::Import { .. }));
+        if !is_import || import.uses.is_some() || import.predecessors().next().is_some() {
+            self.refuse(&[], "an import has `from` and `to`; its order is set by the step that uses it");
+            return;
+        }
+        self.action(import, false);
+        for template in import.templates() {
+            self.template(template.keys, template.text, template.is_sql, None);
+        }
+    }
+
+    fn action(&mut self, step: &Step, ad_hoc: bool) {
+        match step.action() {
+            Some(Action::Import { from, to }) => {
+                self.source(from);
+                self.destination(to, from, ad_hoc);
+            }
+            Some(Action::Sql { connection, sql, .. }) => {
+                if self.uses(&["connection"], connection, true).is_some_and(|at| !at.is_database()) {
+                    self.refuse(&["connection"], format!("`{connection}` is not a database"));
+                }
+                if sql.trim().is_empty() {
+                    self.refuse(&["sql"], "`sql` is empty");
+                }
+            }
+            Some(Action::Sleep(_)) => {}
+            None => {
+                self.refuse(&[], "a step has `from` and `to`, or `connection` and `sql`, or `sleep`, or `use`");
+            }
+        }
+        if step.transaction.is_some() && step.sql.is_none() {
+            self.refuse(&["transaction"], "only a `sql` step takes `transaction`");
+        }
+    }
+
+    fn source(&mut self, from: &Source) {
+        let location = self.uses(&["from", "connection"], &from.connection, false);
+        let name = &from.connection;
+        match (&from.files, &from.table, &from.query, location) {
+            (.., Some(Location::Http(_))) => {
+                self.refuse(&["from", "connection"], "a source is a database or a folder");
+            }
+            (Some(_), None, None, Some(location)) if location.is_database() => {
+                self.refuse(&["from", "files"], format!("`{name}` is a database: give `table` or `query`"));
+            }
+            (None, .., Some(Location::Folder(_))) => {
+                self.refuse(&["from"], format!("`{name}` is a folder: give `files`")).help =
+                    Some("a SQLite file ends in .db or .sqlite, or is written sqlite://PATH".to_owned());
+            }
+            (Some(_), None, None, _) if from.filter.is_some() => {
+                self.refuse(&["from", "where"], "`where` needs a database as the source");
+            }
+            (Some(_), None, None, _) => {}
+            (None, Some(_), None, _) | (None, None, Some(_), _) => {
+                for key in from.file_options() {
+                    self.refuse(&["from", key], format!("`{key}` is for `files`"));
+                }
+            }
+            _ => {
+                self.refuse(&["from"], "`from` takes exactly one of `table`, `query` and `files`");
+            }
+        }
+        for (key, mark) in [("delimiter", from.delimiter), ("quote", from.quote)] {
+            if mark.is_some_and(|mark| !mark.is_ascii() || "\r\n\0".contains(mark)) || mark.is_some() && from.delimiter == from.quote {
+                self.refuse(&["from", key], "`delimiter` and `quote` are two different ASCII characters");
+            }
+        }
+        if from.decimal.is_some_and(|mark| !".,".contains(mark)) {
+            self.refuse(&["from", "decimal"], "`decimal` is \".\" or \",\"");
+        }
+        if from.thousands.is_some_and(|mark| mark.is_ascii_digit() || Some(mark) == from.decimal) {
+            self.refuse(&["from", "thousands"], "`thousands` may be neither a digit nor the same as `decimal`");
+        }
+        if let Some(format) = &from.date_format {
+            let parsed = chrono::format::StrftimeItems::new(format).parse().ok().filter(|_| format.contains('%'));
+            let wrong = format!("{format:?} is not a date format such as \"%d/%m/%Y\"");
+            self.require(&["from", "date_format"], parsed.ok_or(wrong));
+        }
+        let start = from.incremental.as_ref().and_then(|incremental| incremental.start.as_deref());
+        self.require(&["from", "incremental", "start"], start.map(Position::parse).transpose());
+    }
+
+    fn destination(&mut self, to: &Destination, from: &Source, ad_hoc: bool) {
+        if self.uses(&["to", "connection"], &to.connection, true).is_some_and(|at| !at.is_database()) {
+            self.refuse(&["to", "connection"], "a destination is a PostgreSQL or SQLite database").help =
+                Some("a SQLite file ends in .db or .sqlite, or is written sqlite://PATH".to_owned());
+        }
+        if to.table.trim().is_empty() {
+            self.refuse(&["to", "table"], "`table` is empty");
+        }
+        match to.mode {
+            None if !ad_hoc => {
+                self.refuse(&["to"], "`to` needs a `mode`").help =
+                    Some("choose from `append`, `upsert`, `replace`".to_owned());
+            }
+            Some(Mode::Replace) if from.incremental.is_some() => {
+                self.refuse(&["to", "mode"], "`replace` with `incremental` would keep only the newest rows").help =
+                    Some("use `upsert` or `append`; --full-refresh replaces an incremental target".to_owned());
+            }
+            _ => {}
+        }
+    }
+
+    /// `earlier` holds the steps whose results the template may read, where that is known.
+    fn template(&mut self, keys: &[&str], text: &str, is_sql: bool, earlier: Option<&BTreeSet<&str>>) {
+        const ROOTS: [&str; 4] = ["params", "query_date", "run", "steps"];
+        const RUN: [&str; 3] = ["id", "job", "scheduled_at"];
+        self.require(keys, if is_sql { template::check_sql(text) } else { template::check(text) });
+        for path in template::references(text) {
+            let mut parts = path.split('.');
+            let help = match (parts.next().unwrap_or_default(), parts.next()) {
+                (root, _) if !ROOTS.contains(&root) => suggest::nearest(root, ROOTS),
+                ("run", Some(field)) if !RUN.contains(&field) => suggest::nearest(field, RUN),
+                ("run", Some("id")) if keys == ["concurrency_id"] => "write \"\" for no lock".to_owned(),
+                ("steps", Some(step)) if earlier.is_some_and(|earlier| !earlier.contains(step)) => {
+                    format!("a step sees those that it comes `after`, and `{step}` is not one")
+                }
+                _ => continue,
+            };
+            self.refuse(keys, format!("this template cannot see `{path}`")).help = Some(help);
+        }
+    }
+}
+
+/// Every step that `step` waits for, directly or not.
+fn earlier_steps<'a>(job: &'a Job, step: &'a Step) -> BTreeSet<&'a str> {
+    let mut found = BTreeSet::new();
+    let mut open: Vec<&String> = step.predecessors().collect();
+    while let Some(name) = open.pop() {
+        if found.insert(name.as_str()) {
+            open.extend(job.steps.get(name).into_iter().flat_map(Step::predecessors));
+        }
+    }
+    found
+}

@@ -1,0 +1,142 @@
+//! Where a connection's URL points, and the secrets in it. `${NAME}` and `${file:PATH}` are read
+//! only by `expand`, in the worker; whatever is shown to people goes through `redact`.
+
+use std::path::{Path, PathBuf};
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Location {
+    Postgres(String),
+    Sqlite(PathBuf),
+    Folder(PathBuf),
+    Http(String),
+}
+
+impl Location {
+    /// Classifies an expanded URL. A relative path starts at `base`.
+    pub fn parse(url: &str, base: &Path) -> Result<Self, String> {
+        let path = |path: &str| base.join(path).components().collect();
+        let Some((scheme, rest)) = url.split_once("://") else {
+            let extension = Path::new(url).extension().unwrap_or_default().to_ascii_lowercase();
+            return match extension.to_str() {
+                _ if url.trim().is_empty() => Err("the URL is empty".to_owned()),
+                _ if url.starts_with("odbc:") || url.contains("password=") => Err(unknown("connection strings")),
+                Some("db" | "sqlite" | "sqlite3") => Ok(Self::Sqlite(path(url))),
+                _ => Ok(Self::Folder(path(url))),
+            };
+        };
+        match scheme.to_lowercase().as_str() {
+            "postgres" | "postgresql" => Ok(Self::Postgres(format!("postgres://{rest}"))),
+            "sqlite" => Ok(Self::Sqlite(path(rest))),
+            "http" | "https" => Ok(Self::Http(url.to_owned())),
+            _ => Err(unknown(&format!("{scheme}://"))),
+        }
+    }
+
+    /// Classifies a URL before expansion. `None` where a placeholder hides its kind.
+    pub fn foresee(url: &str) -> Option<Result<Self, String>> {
+        let before_placeholder = url.split_once("${").map(|(before, _)| before);
+        let hidden = before_placeholder.is_some_and(|before| !before.contains("://"));
+        (!hidden).then(|| Self::parse(url, Path::new("")))
+    }
+
+    pub fn is_database(&self) -> bool {
+        matches!(self, Self::Postgres(_) | Self::Sqlite(_))
+    }
+}
+
+fn unknown(what: &str) -> String {
+    format!("there is no connector for {what}; use postgres://, sqlite:// or a path")
+}
+
+/// Replaces each placeholder with what `read` gives for it. In the user and password of a URL the
+/// value is percent-encoded, so that any password works as it is.
+fn substitute(url: &str, mut read: impl FnMut(&str) -> Result<String, String>) -> Result<String, String> {
+    let mut expanded = String::new();
+    let mut rest = url;
+    while let Some((before, after)) = rest.split_once("${") {
+        let (name, after) = after.split_once('}').ok_or("a `${` has no closing `}`")?;
+        let is_variable = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        if !is_variable && !name.starts_with("file:") {
+            return Err("a placeholder is `${NAME}` or `${file:PATH}`".to_owned());
+        }
+        if name.starts_with("TIDELOAD_") {
+            return Err(format!("${{{name}}} is one of Tideload's own settings, which a job may not read"));
+        }
+        expanded.push_str(before);
+        let value = read(name)?;
+        if (expanded.contains("://") && after.contains('@')) || expanded.ends_with("password=") {
+            expanded.extend(utf8_percent_encode(&value, NON_ALPHANUMERIC));
+        } else {
+            expanded.push_str(&value);
+        }
+        rest = after;
+    }
+    Ok(expanded + rest)
+}
+
+/// Checks the form of the placeholders without reading them.
+pub fn check_placeholders(url: &str) -> Result<(), String> {
+    substitute(url, |_| Ok(String::new())).map(drop)
+}
+
+/// Reads the placeholders from this process's environment and files.
+pub fn expand(url: &str, base: &Path) -> Result<String, String> {
+    substitute(url, |name| match name.strip_prefix("file:") {
+        Some(path) => std::fs::read_to_string(base.join(path))
+            .map(|text| text.trim_end_matches(['\r', '\n']).to_owned())
+            .map_err(|error| format!("cannot read ${{{name}}}: {error}")),
+        None => std::env::var(name).map_err(|_| format!("the environment variable {name} is not set")),
+    })
+}
+
+/// The URL without its user, password and parameters. Works on malformed URLs too, which are the
+/// ones that end up in errors.
+pub fn redact(url: &str) -> String {
+    let Some((scheme, rest)) = url.split_once("://") else {
+        return url.to_owned();
+    };
+    let rest = rest.split_once("password=").map_or(rest, |(before, _)| before);
+    let rest = rest.rsplit_once('@').map_or(rest, |(_, host)| host);
+    format!("{scheme}://{}", rest.split('?').next().unwrap_or_default())
+}
+
+/// Whether the URL spells out a password instead of using a placeholder.
+pub fn has_literal_password(url: &str) -> bool {
+    let Ok(bare) = substitute(url, |_| Ok(String::new())) else {
+        return false;
+    };
+    let Some((_, rest)) = bare.split_once("://") else {
+        return false;
+    };
+    let in_user = rest.rsplit_once('@').and_then(|(user, _)| user.split_once(':'));
+    let in_query = rest.split_once("password=");
+    [in_user, in_query].into_iter().flatten().any(|(_, secret)| !secret.is_empty() && !secret.starts_with('&'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_with_url_characters_is_encoded() {
+        let read = |name: &str| Ok(if name == "P" { "p@ss/w#rd" } else { "db:5433" }.to_owned());
+        assert_eq!(substitute("postgres://u:${P}@${H}/x", read).unwrap(), "postgres://u:p%40ss%2Fw%23rd@db:5433/x");
+    }
+
+    #[test]
+    fn redaction_leaves_no_secret() {
+        for url in ["postgres://u:se/c?r@et@db/x", "postgres://db/x?password=s@cret", "postgres://u@db/x?sslmode=require"] {
+            assert_eq!(redact(url), "postgres://db/x");
+        }
+    }
+
+    #[test]
+    fn literal_passwords_are_told_from_placeholders() {
+        assert!(has_literal_password("postgres://u:secret@db/x"));
+        assert!(has_literal_password("postgres://db/x?password=secret"));
+        assert!(!has_literal_password("postgres://u:${P}@db:5432/x"));
+        assert!(!has_literal_password("postgres://u@db:5432/x?password=${file:p}&a=b"));
+    }
+}
