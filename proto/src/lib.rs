@@ -1,0 +1,56 @@
+//! The gRPC API, package `tideload.v1`, and the way to call it.
+
+mod client;
+mod counts;
+
+use chrono::{DateTime, Utc};
+pub use client::{Authorized, Client, ClientError};
+pub use generated::*;
+pub use pbjson_types::Timestamp;
+
+#[allow(clippy::all)]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/tideload.v1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/tideload.v1.serde.rs"));
+}
+
+/// The encoded `FileDescriptorSet`, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest message that a scheduler or its clients take.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+/// A timestamp as a time, where it is present and in range.
+pub fn time(timestamp: Option<Timestamp>) -> Option<DateTime<Utc>> {
+    timestamp?.try_into().ok()
+}
+
+fn in_words(name: &str) -> String {
+    name.split_once("_STATE_").map_or(name, |(_, state)| state).replace('_', " ").to_lowercase()
+}
+
+impl RunState {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Waiting | Self::Running)
+    }
+
+    pub fn in_words(self) -> String {
+        in_words(self.as_str_name())
+    }
+}
+
+impl TaskState {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Waiting | Self::Queued | Self::Running)
+    }
+
+    pub fn in_words(self) -> String {
+        in_words(self.as_str_name())
+    }
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind: kind.into(), message: message.into(), ..Self::default() }
+    }
+}
