@@ -7,6 +7,8 @@ use std::str::FromStr;
 use chrono::{DateTime, MappedLocalTime, Offset, TimeDelta, TimeZone, Timelike, Utc};
 use chrono_tz::Tz;
 
+use crate::position::Position;
+
 const DAYS: [&str; 7] = ["SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT"];
 const SECOND: TimeDelta = TimeDelta::seconds(1);
 
@@ -35,7 +37,9 @@ impl Calendar {
             fields.insert(0, "0");
         }
         let [second, minute, hour, day, month, weekday] = fields[..] else {
-            return Err(format!("{expression:?} is not a cron expression: it needs five fields, or six with seconds first"));
+            return Err(format!(
+                "{expression:?} is not a cron expression: it needs five fields, or six with seconds first"
+            ));
         };
         let weekdays = weekday_names(weekday)
             .ok_or_else(|| format!("{weekday:?} is not a day of the week: write 0 to 7, or SUN to SAT"))?;
@@ -47,12 +51,16 @@ impl Calendar {
         };
         let schedules = days
             .into_iter()
-            .map(|(day, weekday)| cron::Schedule::from_str(&format!("{second} {minute} {hour} {day} {month} {weekday}")))
+            .map(|(day, weekday)| {
+                cron::Schedule::from_str(&format!("{second} {minute} {hour} {day} {month} {weekday}"))
+            })
             .collect::<Result<_, _>>()
             .map_err(|error| {
                 let error = error.to_string();
                 let reason = error.lines().last().unwrap_or_default().trim_matches([' ', '^']);
-                format!("{expression:?} is not a cron expression. {reason}").trim_end_matches([' ', '.']).to_owned()
+                format!("{expression:?} is not a cron expression. {reason}")
+                    .trim_end_matches([' ', '.'])
+                    .to_owned()
             })?;
         let calendar = Self { schedules, fixed_hours: restricted(hour), zone };
         match calendar.next_on_wall(DateTime::UNIX_EPOCH) {
@@ -117,7 +125,12 @@ impl Calendar {
     }
 
     /// The first instant in `from..=to` whose offset is not `offset`.
-    fn clock_change(&self, from: DateTime<Utc>, to: DateTime<Utc>, offset: TimeDelta) -> Option<DateTime<Utc>> {
+    fn clock_change(
+        &self,
+        from: DateTime<Utc>,
+        to: DateTime<Utc>,
+        offset: TimeDelta,
+    ) -> Option<DateTime<Utc>> {
         let (mut same, mut other) = (from - SECOND, from);
         while self.offset(other) == offset {
             if other >= to {
@@ -131,6 +144,25 @@ impl Calendar {
         }
         Some(other)
     }
+}
+
+/// Reads RFC 3339, or a date or a time on the wall clock of `zone`.
+pub fn instant(text: &str, zone: Tz) -> Result<DateTime<Utc>, String> {
+    let Ok(Position::Time(micros)) = Position::parse(text) else {
+        return Err(format!("{text:?} is not a time such as 2026-01-31 or 2026-01-31T08:00:00Z"));
+    };
+    let time = DateTime::from_timestamp_micros(micros).unwrap_or_default();
+    if text.trim().get(10..).is_some_and(|clock| clock.contains(['Z', 'z', '+', '-'])) {
+        return Ok(time);
+    }
+    // A time that the clocks jumped over counts with the offset that they had before.
+    let local = |hours: i64| {
+        Some(
+            zone.from_local_datetime(&(time.naive_utc() - TimeDelta::hours(hours))).earliest()?.to_utc()
+                + TimeDelta::hours(hours),
+        )
+    };
+    Ok((0..=24).find_map(local).unwrap_or(time))
 }
 
 /// Spells crontab's days (0 and 7 are Sunday) as names, since the `cron` crate counts from 1.

@@ -21,7 +21,9 @@ impl Location {
             let extension = Path::new(url).extension().unwrap_or_default().to_ascii_lowercase();
             return match extension.to_str() {
                 _ if url.trim().is_empty() => Err("the URL is empty".to_owned()),
-                _ if url.starts_with("odbc:") || url.contains("password=") => Err(unknown("connection strings")),
+                _ if url.starts_with("odbc:") || url.contains("password=") => {
+                    Err(unknown("connection strings"))
+                }
                 Some("db" | "sqlite" | "sqlite3") => Ok(Self::Sqlite(path(url))),
                 _ => Ok(Self::Folder(path(url))),
             };
@@ -112,7 +114,10 @@ pub fn has_literal_password(url: &str) -> bool {
     };
     let in_user = rest.rsplit_once('@').and_then(|(user, _)| user.split_once(':'));
     let in_query = rest.split_once("password=");
-    [in_user, in_query].into_iter().flatten().any(|(_, secret)| !secret.is_empty() && !secret.starts_with('&'))
+    [in_user, in_query]
+        .into_iter()
+        .flatten()
+        .any(|(_, secret)| !secret.is_empty() && !secret.starts_with('&'))
 }
 
 #[cfg(test)]
@@ -122,12 +127,19 @@ mod tests {
     #[test]
     fn a_password_with_url_characters_is_encoded() {
         let read = |name: &str| Ok(if name == "P" { "p@ss/w#rd" } else { "db:5433" }.to_owned());
-        assert_eq!(substitute("postgres://u:${P}@${H}/x", read).unwrap(), "postgres://u:p%40ss%2Fw%23rd@db:5433/x");
+        assert_eq!(
+            substitute("postgres://u:${P}@${H}/x", read).unwrap(),
+            "postgres://u:p%40ss%2Fw%23rd@db:5433/x"
+        );
     }
 
     #[test]
     fn redaction_leaves_no_secret() {
-        for url in ["postgres://u:se/c?r@et@db/x", "postgres://db/x?password=s@cret", "postgres://u@db/x?sslmode=require"] {
+        for url in [
+            "postgres://u:se/c?r@et@db/x",
+            "postgres://db/x?password=s@cret",
+            "postgres://u@db/x?sslmode=require",
+        ] {
             assert_eq!(redact(url), "postgres://db/x");
         }
     }

@@ -80,7 +80,12 @@ mod tests {
     #[test]
     fn one_instant_has_one_position_however_it_is_written() {
         let noon = Position::Time(1_767_268_800_000_000);
-        for text in ["2026-01-01 12:00", "2026-01-01T12:00:00Z", "2026-01-01 21:00:00+09", "2026-01-01T07:00:00.000-05:00"] {
+        for text in [
+            "2026-01-01 12:00",
+            "2026-01-01T12:00:00Z",
+            "2026-01-01 21:00:00+09",
+            "2026-01-01T07:00:00.000-05:00",
+        ] {
             assert_eq!(Position::parse(text), Ok(noon), "{text}");
         }
     }

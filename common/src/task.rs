@@ -19,9 +19,15 @@ pub struct TaskSpec {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
-    Step { step: Box<Step>, progress: ProgressSpec },
+    Step {
+        step: Box<Step>,
+        progress: ProgressSpec,
+    },
     /// Tell a webhook how a run ended.
-    Notify { connection: String, body: serde_json::Value },
+    Notify {
+        connection: String,
+        body: serde_json::Value,
+    },
 }
 
 /// How an incremental step finds and treats its watermark.
@@ -40,4 +46,10 @@ pub struct WatermarkRequest {
     pub id: Uuid,
     /// `None` resets.
     pub value: Option<String>,
+}
+
+impl WatermarkRequest {
+    pub fn in_words(&self) -> String {
+        self.value.as_ref().map_or_else(|| "reset".to_owned(), |value| format!("set to {value}"))
+    }
 }

@@ -18,6 +18,9 @@ use crate::scheduler_client::SchedulerClient;
 /// How long a scheduler may leave a connection or a ping unanswered. This is what finds a frozen one.
 const SILENCE: Duration = Duration::from_secs(2);
 
+/// How long a scheduler that is alive may take to answer a call.
+const PATIENCE: Duration = Duration::from_secs(30);
+
 /// A connection that adds the bearer token to each call.
 pub type Authorized = InterceptedService<Channel, Bearer>;
 
@@ -55,6 +58,7 @@ impl Client {
             let endpoint = endpoint
                 .ok_or_else(|| ClientError::Url(url.clone()))?
                 .connect_timeout(SILENCE)
+                .timeout(PATIENCE)
                 .http2_keep_alive_interval(SILENCE / 2)
                 .keep_alive_timeout(SILENCE);
             Ok((url, endpoint.connect_lazy()))
@@ -64,7 +68,8 @@ impl Client {
 
     /// A client over named channels, of which there is at least one.
     pub fn over(servers: Vec<(String, Channel)>, token: &str) -> Result<Self, ClientError> {
-        let mut bearer: AsciiMetadataValue = format!("Bearer {token}").parse().map_err(|_| ClientError::Token)?;
+        let mut bearer: AsciiMetadataValue =
+            format!("Bearer {token}").parse().map_err(|_| ClientError::Token)?;
         bearer.set_sensitive(true);
         Ok(Self { servers: servers.into(), current: Arc::default(), bearer: Bearer(bearer) })
     }
@@ -73,19 +78,22 @@ impl Client {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        self.call(|channel| call(SchedulerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))).await
+        self.call(|channel| call(SchedulerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)))
+            .await
     }
 
     pub async fn dispatch<T, F>(&self, call: impl Fn(DispatchClient<Authorized>) -> F) -> Result<T, Status>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        self.call(|channel| call(DispatchClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))).await
+        self.call(|channel| call(DispatchClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)))
+            .await
     }
 
     /// Whether the call failed on its way, or at a scheduler that could not serve it then.
     pub fn is_passing(status: &Status) -> bool {
-        status.source().is_some() || matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::Unknown)
+        status.source().is_some()
+            || matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::Unknown)
     }
 
     /// Tries each scheduler once, starting with the last that answered. UNAVAILABLE if none does.

@@ -2,10 +2,12 @@
 
 mod client;
 mod counts;
+mod log;
 
 use chrono::{DateTime, Utc};
 pub use client::{Authorized, Client, ClientError};
 pub use generated::*;
+pub use log::UnseenLines;
 pub use pbjson_types::Timestamp;
 
 #[allow(clippy::all)]

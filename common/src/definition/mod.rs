@@ -206,7 +206,9 @@ impl JobFile {
     /// A job's step, with the import that it uses filled in.
     pub fn resolve(&self, step: &Step) -> Step {
         match step.uses.as_ref().and_then(|name| self.imports.get(name)) {
-            Some(import) => Step { from: import.from.clone(), to: import.to.clone(), uses: None, ..step.clone() },
+            Some(import) => {
+                Step { from: import.from.clone(), to: import.to.clone(), uses: None, ..step.clone() }
+            }
             None => step.clone(),
         }
     }
@@ -214,7 +216,8 @@ impl JobFile {
     /// A file with `job` alone, and just the imports and connections that it needs.
     pub fn excerpt(&self, name: &str, job: &Job) -> Self {
         let mut excerpt = Self::default();
-        let mut connections: Vec<String> = job.notify.iter().map(|notify| notify.connection.clone()).collect();
+        let mut connections: Vec<String> =
+            job.notify.iter().map(|notify| notify.connection.clone()).collect();
         for step in job.steps.values() {
             let import = step.uses.as_ref().and_then(|name| self.imports.get_key_value(name));
             excerpt.imports.extend(import.map(|(name, import)| (name.clone(), import.clone())));

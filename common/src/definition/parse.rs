@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::de::{self, DeserializeOwned, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_saphyr::{Error, Spanned, UserMessageFormatter, MessageFormatter};
+use serde_saphyr::{Error, MessageFormatter, Spanned, UserMessageFormatter};
 
 use super::{Invalid, JobFile, Problem, validate};
 use crate::suggest;
@@ -54,7 +54,11 @@ impl JobFile {
 pub fn parse_value<T: DeserializeOwned>(text: &str) -> Result<T, Problem> {
     if text.len() > MAX_FILE_BYTES {
         let message = format!("a job file may hold at most {} MiB", MAX_FILE_BYTES >> 20);
-        return Err(Problem { message, help: Some("split it into several files".to_owned()), ..Problem::default() });
+        return Err(Problem {
+            message,
+            help: Some("split it into several files".to_owned()),
+            ..Problem::default()
+        });
     }
     let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true };
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
@@ -71,7 +75,8 @@ pub fn parse_value<T: DeserializeOwned>(text: &str) -> Result<T, Problem> {
         let at = error.location().map(|at| (at.line() as usize, at.column() as usize));
         let line = at.and_then(|(line, _)| text.lines().nth(line.saturating_sub(1))).unwrap_or_default();
         let unquoted = [": *", ": {{", ": @", ": %"].iter().any(|start| line.contains(start));
-        let help = help.or(unquoted.then(|| "put a value that starts with *, @, % or {{ in quotes".to_owned()));
+        let help =
+            help.or(unquoted.then(|| "put a value that starts with *, @, % or {{ in quotes".to_owned()));
         Problem { message, help, at, path: Vec::new() }
     })
 }

@@ -30,7 +30,10 @@ impl Invalid {
             let line = problem.at.and_then(|(line, _)| text.lines().nth(line.checked_sub(1)?));
             (problem, line.filter(safe).map(str::to_owned))
         };
-        Self { file: file.to_owned(), problems: problems.into_iter().take(Self::SHOWN).map(with_line).collect() }
+        Self {
+            file: file.to_owned(),
+            problems: problems.into_iter().take(Self::SHOWN).map(with_line).collect(),
+        }
     }
 }
 

@@ -82,13 +82,23 @@ impl Step {
         let pair = |name: String| {
             let value = params.get(&name).map_or("", String::as_str);
             let plain = value.chars().all(|c| c.is_alphanumeric() || "-_.:".contains(c));
-            if plain { format!("{name}={value}") } else { format!("{name}={}", serde_json::Value::from(value)) }
+            if plain {
+                format!("{name}={value}")
+            } else {
+                format!("{name}={}", serde_json::Value::from(value))
+            }
         };
         self.params_used().into_iter().map(pair).collect::<Vec<_>>().join(", ")
     }
 
     pub fn params_used(&self) -> BTreeSet<String> {
         params_in(self.templates().map(|template| template.text))
+    }
+
+    /// The steps whose results its templates read.
+    pub fn steps_used(&self) -> impl Iterator<Item = &str> {
+        let paths = self.templates().flat_map(|template| crate::template::references(template.text));
+        paths.filter_map(|path| path.strip_prefix("steps.")?.split('.').next())
     }
 
     pub(super) fn templates(&self) -> impl Iterator<Item = TemplateAt<'_>> {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Action, Connection, Destination, Job, JobFile, Mode, Passwords, Problem, Source, Step, timezone};
+use super::{
+    Action, Connection, Destination, Job, JobFile, Mode, Passwords, Problem, Source, Step, timezone,
+};
 use crate::location::{self, Location};
 use crate::position::Position;
 use crate::{suggest, template};
@@ -95,8 +97,8 @@ impl Check<'_> {
             self.require(&["schedule", "cron"], schedule.calendar());
             self.require(&["schedule", "timezone"], schedule.timezone.as_deref().map(timezone).transpose());
             for name in self.file.params_used(job).iter().filter(|name| !job.params.contains_key(*name)) {
-                self.refuse(&["schedule"], format!("a scheduled run has no value for `params.{name}`")).help =
-                    Some("give it a default under `params`".to_owned());
+                self.refuse(&["schedule"], format!("a scheduled run has no value for `params.{name}`"))
+                    .help = Some("give it a default under `params`".to_owned());
             }
         }
         if let Some(id) = &job.concurrency_id {
@@ -104,7 +106,10 @@ impl Check<'_> {
         }
         self.at_least_one("concurrency_limit", job.concurrency_limit);
         if job.concurrency_id.as_deref() == Some("") && job.concurrency_limit.is_some() {
-            self.refuse(&["concurrency_limit"], "an empty `concurrency_id` takes no lock, so it has no limit");
+            self.refuse(
+                &["concurrency_limit"],
+                "an empty `concurrency_id` takes no lock, so it has no limit",
+            );
         }
         if job.retries() > MAX_RETRIES {
             self.refuse(&["retries"], format!("`retries` may be at most {MAX_RETRIES}"));
@@ -115,7 +120,8 @@ impl Check<'_> {
         self.name(&["pool"], job.pool());
         for (n, notify) in job.notify.iter().enumerate() {
             let keys = ["notify", &n.to_string(), "connection"];
-            if self.uses(&keys, &notify.connection, false).is_some_and(|at| !matches!(at, Location::Http(_))) {
+            if self.uses(&keys, &notify.connection, false).is_some_and(|at| !matches!(at, Location::Http(_)))
+            {
                 self.refuse(&keys, format!("`{}` is not an http:// or https:// URL", notify.connection));
             }
         }
@@ -149,7 +155,10 @@ impl Check<'_> {
                     Some(suggest::nearest(import, self.file.imports.keys()));
             }
             Some(_) if step.connections().next().is_some() || step.sql.is_some() || step.sleep.is_some() => {
-                self.refuse(&["use"], "a step with `use` takes only `description`, `after` and `after_failure`");
+                self.refuse(
+                    &["use"],
+                    "a step with `use` takes only `description`, `after` and `after_failure`",
+                );
             }
             Some(_) => {}
             None => self.action(step, job.ad_hoc),
@@ -187,7 +196,10 @@ impl Check<'_> {
             }
             Some(Action::Sleep(_)) => {}
             None => {
-                self.refuse(&[], "a step has `from` and `to`, or `connection` and `sql`, or `sleep`, or `use`");
+                self.refuse(
+                    &[],
+                    "a step has `from` and `to`, or `connection` and `sql`, or `sleep`, or `use`",
+                );
             }
         }
         if step.transaction.is_some() && step.sql.is_none() {
@@ -223,7 +235,9 @@ impl Check<'_> {
             }
         }
         for (key, mark) in [("delimiter", from.delimiter), ("quote", from.quote)] {
-            if mark.is_some_and(|mark| !mark.is_ascii() || "\r\n\0".contains(mark)) || mark.is_some() && from.delimiter == from.quote {
+            if mark.is_some_and(|mark| !mark.is_ascii() || "\r\n\0".contains(mark))
+                || mark.is_some() && from.delimiter == from.quote
+            {
                 self.refuse(&["from", key], "`delimiter` and `quote` are two different ASCII characters");
             }
         }
@@ -231,10 +245,14 @@ impl Check<'_> {
             self.refuse(&["from", "decimal"], "`decimal` is \".\" or \",\"");
         }
         if from.thousands.is_some_and(|mark| mark.is_ascii_digit() || Some(mark) == from.decimal) {
-            self.refuse(&["from", "thousands"], "`thousands` may be neither a digit nor the same as `decimal`");
+            self.refuse(
+                &["from", "thousands"],
+                "`thousands` may be neither a digit nor the same as `decimal`",
+            );
         }
         if let Some(format) = &from.date_format {
-            let parsed = chrono::format::StrftimeItems::new(format).parse().ok().filter(|_| format.contains('%'));
+            let parsed =
+                chrono::format::StrftimeItems::new(format).parse().ok().filter(|_| format.contains('%'));
             let wrong = format!("{format:?} is not a date format such as \"%d/%m/%Y\"");
             self.require(&["from", "date_format"], parsed.ok_or(wrong));
         }
@@ -256,8 +274,13 @@ impl Check<'_> {
                     Some("choose from `append`, `upsert`, `replace`".to_owned());
             }
             Some(Mode::Replace) if from.incremental.is_some() => {
-                self.refuse(&["to", "mode"], "`replace` with `incremental` would keep only the newest rows").help =
-                    Some("use `upsert` or `append`; --full-refresh replaces an incremental target".to_owned());
+                self.refuse(
+                    &["to", "mode"],
+                    "`replace` with `incremental` would keep only the newest rows",
+                )
+                .help = Some(
+                    "use `upsert` or `append`; --full-refresh replaces an incremental target".to_owned(),
+                );
             }
             _ => {}
         }

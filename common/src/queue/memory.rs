@@ -54,11 +54,11 @@ struct MemoryConsumer {
 
 #[async_trait]
 impl Consumer for MemoryConsumer {
-    async fn next(&mut self, most: usize) -> Result<Vec<TaskRef>, QueueError> {
+    async fn next(&mut self, most: &(dyn Fn() -> usize + Sync)) -> Result<Vec<TaskRef>, QueueError> {
         let receiver = &self.queue.receiver;
         let first = receiver.recv().await.map_err(|error| QueueError(error.to_string()))?;
         let ready = std::iter::from_fn(|| receiver.try_recv().ok());
-        let tasks: Vec<_> = std::iter::once(first).chain(ready).take(most).collect();
+        let tasks: Vec<_> = std::iter::once(first).chain(ready).take(most()).collect();
         self.held.extend(&tasks);
         Ok(tasks)
     }

@@ -55,9 +55,9 @@ pub trait Queue: Send + Sync {
 /// Dropping a consumer hands back the messages that it has not acknowledged.
 #[async_trait]
 pub trait Consumer: Send {
-    /// Waits for a message, and gives it with those that are ready behind it, up to `most`.
+    /// Waits for a message, and gives it with those that are ready behind it, up to `most()`.
     /// Safe to cancel.
-    async fn next(&mut self, most: usize) -> Result<Vec<TaskRef>, QueueError>;
+    async fn next(&mut self, most: &(dyn Fn() -> usize + Sync)) -> Result<Vec<TaskRef>, QueueError>;
 
     /// Acknowledges every message that `next` has given.
     async fn ack(&mut self) -> Result<(), QueueError>;

@@ -47,7 +47,8 @@ impl RabbitQueue {
     pub fn new(urls: &str) -> Result<Self, QueueError> {
         let node = |url: &str| {
             let name = redact(url.trim());
-            let mut uri: AMQPUri = url.trim().parse().map_err(|_| QueueError(format!("{name} is not an amqp:// URL")))?;
+            let mut uri: AMQPUri =
+                url.trim().parse().map_err(|_| QueueError(format!("{name} is not an amqp:// URL")))?;
             uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
             if uri.vhost.is_empty() {
                 uri.vhost = "/".to_owned();
@@ -66,7 +67,9 @@ impl RabbitQueue {
         let failed = |fault: Fault| QueueError(format!("cannot reach RabbitMQ at {name}: {fault}"));
         let link = match state.link.take().filter(|link| link.publisher.status().connected()) {
             Some(link) => link,
-            None => Arc::new(patiently(Link::open(uri.clone())).await.inspect_err(|_| state.node += 1).map_err(failed)?),
+            None => Arc::new(
+                patiently(Link::open(uri.clone())).await.inspect_err(|_| state.node += 1).map_err(failed)?,
+            ),
         };
         state.link = Some(link.clone());
         drop(state);
@@ -103,7 +106,10 @@ impl Link {
         let mut declared = self.declared.lock().await;
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
-        let queue = self.publisher.queue_declare(queue_name(pool).into(), QueueDeclareOptions::durable(), arguments).await?;
+        let queue = self
+            .publisher
+            .queue_declare(queue_name(pool).into(), QueueDeclareOptions::durable(), arguments)
+            .await?;
         declared.insert(pool.to_owned());
         Ok(queue.message_count().into())
     }
@@ -120,10 +126,14 @@ impl Queue for RabbitQueue {
             let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
             let send = async |task: &TaskRef| {
                 let (body, queue) = (task.to_string(), queue_name(pool).into());
-                link.publisher.basic_publish("".into(), queue, options, body.as_bytes(), properties.clone()).await?.await
+                link.publisher
+                    .basic_publish("".into(), queue, options, body.as_bytes(), properties.clone())
+                    .await?
+                    .await
             };
             let confirmations = try_join_all(tasks.iter().map(|task| send(task))).await?;
-            let taken = confirmations.iter().all(|confirmation| matches!(confirmation, Confirmation::Ack(None)));
+            let taken =
+                confirmations.iter().all(|confirmation| matches!(confirmation, Confirmation::Ack(None)));
             if taken { Ok(()) } else { Err("it did not take a message".into()) }
         })
         .await
@@ -138,7 +148,9 @@ impl Queue for RabbitQueue {
             link.declare(pool).await?;
             let channel = link.connection.create_channel().await?;
             channel.basic_qos(prefetch, Default::default()).await?;
-            let deliveries = channel.basic_consume(queue_name(pool).into(), "".into(), Default::default(), Default::default()).await?;
+            let deliveries = channel
+                .basic_consume(queue_name(pool).into(), "".into(), Default::default(), Default::default())
+                .await?;
             Ok(Box::new(RabbitConsumer { link, channel, deliveries, last: None }) as Box<dyn Consumer>)
         })
         .await
@@ -162,7 +174,7 @@ fn lost(reason: impl std::fmt::Display) -> QueueError {
 
 #[async_trait]
 impl Consumer for RabbitConsumer {
-    async fn next(&mut self, most: usize) -> Result<Vec<TaskRef>, QueueError> {
+    async fn next(&mut self, most: &(dyn Fn() -> usize + Sync)) -> Result<Vec<TaskRef>, QueueError> {
         let mut tasks = Vec::new();
         let mut next = Some(self.deliveries.next().await);
         while let Some(delivery) = next {
@@ -170,7 +182,7 @@ impl Consumer for RabbitConsumer {
             self.last = Some(delivery.delivery_tag);
             // What is not ours is acknowledged with the rest, so that it cannot block the queue.
             tasks.extend(str::from_utf8(&delivery.data).ok().and_then(|text| text.parse::<TaskRef>().ok()));
-            next = if tasks.len() < most { self.deliveries.next().now_or_never() } else { None };
+            next = if tasks.len() < most() { self.deliveries.next().now_or_never() } else { None };
         }
         Ok(tasks)
     }

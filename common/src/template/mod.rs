@@ -26,14 +26,17 @@ pub fn render(template: &str, context: &Value) -> Result<String, String> {
 /// Checks a template's syntax.
 pub fn check(template: &str) -> Result<(), String> {
     if template.contains("{{") {
-        Template::compile(template).map_err(|error| format!("this template is not valid: {}", error.reason()))?;
+        Template::compile(template)
+            .map_err(|error| format!("this template is not valid: {}", error.reason()))?;
     }
     Ok(())
 }
 
 fn explain(error: RenderError) -> String {
     match error.reason() {
-        RenderErrorReason::MissingVariable(Some(path)) => format!("a template uses {{{{{path}}}}}, which has no value"),
+        RenderErrorReason::MissingVariable(Some(path)) => {
+            format!("a template uses {{{{{path}}}}}, which has no value")
+        }
         reason => format!("a template cannot be rendered: {reason}"),
     }
 }

@@ -3,7 +3,9 @@
 
 use std::sync::LazyLock;
 
-use handlebars::{Context, Handlebars, Helper, HelperResult, JsonRender, Output, RenderContext, RenderErrorReason};
+use handlebars::{
+    Context, Handlebars, Helper, HelperResult, JsonRender, Output, RenderContext, RenderErrorReason,
+};
 use serde_json::Value;
 
 use super::{check, explain, is_path};
@@ -76,7 +78,13 @@ fn marker(value: Option<&str>) -> String {
     format!("{MARK}{}{MARK}", Value::from(value))
 }
 
-fn bind(helper: &Helper, _: &Handlebars, _: &Context, _: &mut RenderContext, out: &mut dyn Output) -> HelperResult {
+fn bind(
+    helper: &Helper,
+    _: &Handlebars,
+    _: &Context,
+    _: &mut RenderContext,
+    out: &mut dyn Output,
+) -> HelperResult {
     let Some(value) = helper.param(0).filter(|value| !value.is_value_missing()) else {
         let path = helper.param(0).and_then(|value| value.relative_path().cloned());
         return Err(RenderErrorReason::MissingVariable(path).into());
@@ -118,7 +126,10 @@ fn separate(rendered: &str) -> Result<BoundSql, String> {
         } else if "-/".contains(first) {
             sql.push_text(" ");
         } else {
-            return Err("a template value can stand only where SQL takes a value, not in a quoted name or a $$ body".to_owned());
+            return Err(
+                "a template value can stand only where SQL takes a value, not in a quoted name or a $$ body"
+                    .to_owned(),
+            );
         }
     }
     Ok(sql)
@@ -187,14 +198,20 @@ mod tests {
     fn values_are_bound_wherever_they_stand() {
         let hostile = Some("x'; drop table t; --\0");
         check("select {{a}}, '{{a}}';", "select $1, $2", &[hostile, hostile]);
-        check("where n like '%{{b}}''s' and m = {{ none }}", "where n like $1 and m = $2", &[Some("%é's"), None]);
+        check(
+            "where n like '%{{b}}''s' and m = {{ none }}",
+            "where n like $1 and m = $2",
+            &[Some("%é's"), None],
+        );
         check("select 1 -- it's {{a}}\n, {{~b}}", "select 1  ,$1", &[Some("é")]);
         check("select $$it's$${{#if b}}, {{b}}{{/if}}", "select $$it's$$, $1", &[Some("é")]);
     }
 
     #[test]
     fn pasting_is_refused() {
-        for template in ["select {{{b}}}", "select {{&b}}", "select \"{{b}}\"", "do $$ {{b}} $$", "select {{missing}}"] {
+        for template in
+            ["select {{{b}}}", "select {{&b}}", "select \"{{b}}\"", "do $$ {{b}} $$", "select {{missing}}"]
+        {
             assert!(render_sql(template, &json!({"b": "x"})).is_err(), "{template}");
         }
     }

@@ -1,0 +1,128 @@
+//! Columns, in terms that every connector shares, with the database's own type beside them.
+
+use std::fmt;
+
+use tideload_common::suggest;
+
+use crate::error::{Error, Result};
+
+/// Digits after the second's point that a time holds unless its type says fewer.
+pub const MICROSECONDS: u8 = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Boolean,
+    /// Of 16, 32 or 64 bits.
+    Integer(u8),
+    Real,
+    Double,
+    /// With its precision and scale, if bounded. Travels as text, so that any digits fit.
+    Decimal(Option<(u16, i16)>),
+    /// With the most characters it holds, if bounded.
+    Text(Option<u32>),
+    Bytes,
+    Date,
+    /// The three kinds of time carry how many digits they keep after the second.
+    Time(u8),
+    /// With no time zone.
+    Timestamp(u8),
+    /// A timestamp with a time zone.
+    Instant(u8),
+    /// Text that only its database can interpret: a UUID, JSON, an array, an enum, a range.
+    Other,
+    /// Each value has its own type, as in SQLite.
+    Any,
+}
+
+impl Kind {
+    pub const INTEGER: Self = Self::Integer(64);
+    pub const TEXT: Self = Self::Text(None);
+    pub const DECIMAL: Self = Self::Decimal(None);
+
+    pub fn is_number(self) -> bool {
+        matches!(self, Self::Integer(_) | Self::Real | Self::Double | Self::Decimal(_))
+    }
+
+    pub fn has_date(self) -> bool {
+        matches!(self, Self::Date | Self::Timestamp(_) | Self::Instant(_))
+    }
+}
+
+impl fmt::Display for Kind {
+    /// With its article, to follow "is not".
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = |digits: u8| if digits == MICROSECONDS { String::new() } else { format!("({digits})") };
+        match *self {
+            Self::Boolean => f.write_str("true or false"),
+            Self::Integer(64) => f.write_str("an integer"),
+            Self::Integer(bits) => write!(f, "an integer of {bits} bits"),
+            Self::Real => f.write_str("a number that a 32-bit float holds"),
+            Self::Double => f.write_str("a number that a 64-bit float holds"),
+            Self::Decimal(Some((precision, scale))) => write!(f, "a decimal({precision},{scale})"),
+            Self::Decimal(None) => f.write_str("a number"),
+            Self::Text(Some(length)) => write!(f, "text of at most {length} characters"),
+            Self::Text(None) | Self::Other | Self::Any => f.write_str("text"),
+            Self::Bytes => f.write_str("binary data"),
+            Self::Date => f.write_str("a date"),
+            Self::Time(kept) => write!(f, "a time{}", digits(kept)),
+            Self::Timestamp(kept) => write!(f, "a timestamp{} without a time zone", digits(kept)),
+            Self::Instant(kept) => write!(f, "a timestamp{}", digits(kept)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Column {
+    pub name: String,
+    pub kind: Kind,
+    pub native: Option<Native>,
+    pub nullable: bool,
+}
+
+/// A column's type in its own database.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Native {
+    /// The connector's name.
+    pub system: &'static str,
+    /// As it is written in `create table`.
+    pub declared: String,
+    /// The same without its size or precision.
+    pub base: String,
+    /// Every database of this system has the type.
+    pub built_in: bool,
+    /// Quoted, where it is not the default.
+    pub collation: Option<String>,
+}
+
+impl Column {
+    pub fn new(name: &str, kind: Kind) -> Self {
+        Self { name: name.to_owned(), kind, native: None, nullable: true }
+    }
+
+    /// The native type, if the column comes from `system`.
+    pub fn native_in(&self, system: &str) -> Option<&Native> {
+        self.native.as_ref().filter(|native| native.system == system)
+    }
+}
+
+/// What names have in common when they differ only in letter case or surrounding spaces.
+pub fn folded(name: &str) -> String {
+    name.trim().to_lowercase()
+}
+
+/// Finds a column by its exact name, or else as the only one that has it in another letter case.
+pub fn find(columns: &[Column], name: &str) -> Option<usize> {
+    columns.iter().position(|column| column.name == name).or_else(|| {
+        let name = folded(name);
+        let mut alike = columns.iter().enumerate().filter(|(_, column)| folded(&column.name) == name);
+        alike.next().filter(|_| alike.next().is_none()).map(|(index, _)| index)
+    })
+}
+
+/// Like `find`, with an error that names the column's `owner`.
+pub fn require(columns: &[Column], name: &str, owner: &str) -> Result<usize> {
+    find(columns, name).ok_or_else(|| {
+        Error::definition(format!("{owner} has no column {name:?}"))
+            .help(suggest::nearest(name, columns.iter().map(|column| &column.name)))
+    })
+}

@@ -1,0 +1,289 @@
+//! A table or a query as a source. A large table is read in ranges of pages, over several
+//! connections that share one snapshot.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tideload_common::position::Position;
+
+use super::catalog;
+use super::dialect::wire_type;
+use super::link::{Link, Pool, READING, Text};
+use super::scan::Scan;
+use crate::attempt::Attempt;
+use crate::batch::Encoding;
+use crate::column::{Column, Kind};
+use crate::database::quote;
+use crate::error::{Error, Result};
+use crate::incremental::position;
+use crate::source::{ANYONE, Part, Read, Relation, Selection, Shape, Source, Transactions};
+use crate::value::Value;
+use crate::value::time::DAY;
+
+/// A range is worth a connection of its own from this many pages: 4 MB, as servers are built.
+const PAGES_PER_PART: u64 = 512;
+
+const BEGIN: &str = "begin isolation level repeatable read read only";
+
+pub struct Reader {
+    link: Arc<Link>,
+    attempt: Arc<Attempt>,
+    shape: Shape,
+    /// COPY takes no parameters, so these two read theirs from settings of the transaction.
+    from: String,
+    filter: String,
+    values: Vec<Option<String>>,
+    pages: u64,
+    estimated_rows: u64,
+    /// Whether the writers of these rows are this server's own transactions.
+    is_primary: bool,
+}
+
+impl Reader {
+    pub async fn open(pool: &Pool, url: &str, selection: Selection, attempt: Arc<Attempt>) -> Result<Self> {
+        let link = pool.server(url)?.link(READING, &attempt).await?;
+        if attempt.number > 1 {
+            link.end_attempts(READING, &attempt, attempt.number).await?;
+        }
+        let origin = link.server.name().to_owned();
+        let mut shape = Shape {
+            name: "the query".to_owned(),
+            origin,
+            encoding: Some(Encoding::Postgres),
+            ..Shape::default()
+        };
+        let (mut pages, mut estimated_rows) = (0, 0);
+        if let Relation::Table(name) = &selection.relation {
+            let table = catalog::table(&link, name).await?;
+            if !table.target.exists {
+                return Err(catalog::missing(&link, &table.target).await);
+            }
+            (pages, estimated_rows) =
+                (table.pages, if selection.filter.is_none() { table.estimated_rows } else { 0 });
+            let target = table.target;
+            shape = Shape {
+                relation: target.sql(),
+                name: target.name,
+                identity: target.identity,
+                columns: target.columns,
+                key: target.primary_key,
+                ..shape
+            };
+        }
+        shape.selection = selection.identity(&shape.relation);
+        shape.parts = (pages / PAGES_PER_PART) as usize;
+
+        let values = selection.values();
+        let mut types = Vec::new();
+        if shape.columns.is_empty() || selection.filter.is_some() {
+            let (from, filter) = selection.sql(&shape.relation, |n| format!("${n}"));
+            let statement =
+                link.call(link.client().prepare(&format!("select * from {from} where {filter}"))).await?;
+            types = catalog::type_names(&link, statement.params().iter().map(|of| (of, -1))).await?;
+            if shape.columns.is_empty() {
+                shape.columns = catalog::columns(&link, &statement).await?;
+            }
+        }
+        if types.len() != values.len() {
+            return Err(Error::definition("a query takes its values as {{params.NAME}}, not as $1"));
+        }
+        let (from, filter) = selection.sql(&shape.relation, |n| match values[n - 1] {
+            Some(_) => format!("(current_setting('tideload.value_{n}')::{})", types[n - 1].1),
+            None => format!("(null::{})", types[n - 1].1),
+        });
+        let [in_recovery] = link.query_row("select pg_is_in_recovery()", &[]).await?;
+        Ok(Self {
+            link: Arc::new(link),
+            attempt,
+            shape,
+            from,
+            filter,
+            values,
+            pages,
+            estimated_rows,
+            is_primary: in_recovery == "false",
+        })
+    }
+
+    /// Starts a transaction with `begin`, and binds the selection's values in it.
+    async fn begin(&self, link: &Link, begin: &str) -> Result<()> {
+        link.hold();
+        link.script(begin).await?;
+        for (n, value) in (1..).zip(&self.values) {
+            let sql = format!("select set_config('tideload.value_{n}', $1, true)");
+            link.call(
+                link.client()
+                    .execute_typed(&sql, &[(&Text(value.as_deref()), tokio_postgres::types::Type::TEXT)]),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// Another connection that sees what the first one sees.
+    async fn join(&self, snapshot: &str) -> Result<Arc<Link>> {
+        let link = self.link.server.link(READING, &self.attempt).await?;
+        // Waiting here behind DDL that waits for our first connection would never end.
+        self.begin(&link, &format!("{BEGIN}; set transaction snapshot '{snapshot}'; set local lock_timeout = '1s'; select from {} limit 0", self.from)).await?;
+        Ok(Arc::new(link))
+    }
+
+    /// `column >= position` or `<=`, where the server can tell.
+    fn compare(column: &Column, operator: &str, position: Position) -> Option<String> {
+        const YEAR_ONE: i64 = -719_162 * DAY;
+        let literal = match (column.kind, position) {
+            (kind, Position::Number(number)) if kind.is_number() && number != i64::MIN => number.to_string(),
+            (Kind::Instant(_), Position::Time(time @ YEAR_ONE..)) => {
+                format!("'{}'::timestamptz", Value::Instant(time))
+            }
+            (Kind::Date | Kind::Timestamp(_), Position::Time(time @ YEAR_ONE..)) => {
+                format!("'{}'::timestamp", Value::Timestamp(time))
+            }
+            _ => return None,
+        };
+        Some(format!("{} {operator} {literal}", quote(&column.name)))
+    }
+}
+
+#[async_trait]
+impl Source for Reader {
+    fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    async fn read(&mut self, read: Read) -> Result<Vec<Part>> {
+        self.attempt.start_reading(if read.since.is_none() { self.estimated_rows } else { 0 });
+        self.begin(&self.link, BEGIN).await?;
+        let mut links = vec![self.link.clone()];
+        if read.parts > 1 {
+            let [snapshot, _] = self
+                .link
+                .query_row(
+                    &format!("select pg_export_snapshot(), exists (select from {} limit 0)", self.from),
+                    &[],
+                )
+                .await?;
+            links.extend(
+                futures::future::join_all((1..read.parts).map(|_| self.join(&snapshot)))
+                    .await
+                    .into_iter()
+                    .flatten(),
+            );
+        }
+
+        let sources: Vec<&Column> = read.indexes.iter().map(|&index| &self.shape.columns[index]).collect();
+        let select = sources.iter().map(|column| match wire_type(column, read.encoding) {
+            // The cast of char(n) to text would drop its padding.
+            _ if matches!(column.kind, Kind::Text(_)) => quote(&column.name),
+            wire if column.kind == Kind::Other && wire == "text" => {
+                format!("case when num_nonnulls({0}) = 1 then concat({0}) end", quote(&column.name))
+            }
+            wire => format!("{}::{wire}", quote(&column.name)),
+        });
+        let mut sql = format!(
+            "select {} from {} where {}",
+            select.collect::<Vec<_>>().join(", "),
+            self.from,
+            self.filter
+        );
+        if let Some((column, bound)) = read.since.map(|(column, bound)| (&self.shape.columns[column], bound))
+            && let Some(in_window) = Self::compare(column, ">=", bound)
+        {
+            sql = format!("{sql} and ({in_window} or {} is null)", quote(&column.name));
+        }
+
+        let key: Vec<usize> = self
+            .shape
+            .key
+            .iter()
+            .filter_map(|key| read.indexes.iter().position(|index| index == key))
+            .collect();
+        let (count, kinds): (_, Vec<Kind>) =
+            (links.len() as u64, sources.iter().map(|column| column.kind).collect());
+        let mut parts = Vec::new();
+        for (part, link) in (0..).zip(links) {
+            let edge = |part: u64, operator: &str| match part {
+                1.. if part < count => format!(" and ctid {operator} '({},0)'", self.pages * part / count),
+                _ => String::new(),
+            };
+            let copy =
+                format!("copy ({sql}{}{}) to stdout (format binary)", edge(part, ">="), edge(part + 1, "<"));
+            parts.push(
+                Scan {
+                    link,
+                    attempt: self.attempt.clone(),
+                    read: read.clone(),
+                    kinds: kinds.clone(),
+                    key: key.clone(),
+                    part: part as usize,
+                }
+                .start(copy),
+            );
+        }
+        Ok(parts)
+    }
+
+    async fn clock(&self) -> Result<i64> {
+        let [now] = self.link.query_row("select now()", &[]).await?;
+        position(Value::Text(&now))
+            .map(Position::value)
+            .ok_or_else(|| Error::internal("the server's clock cannot be read"))
+    }
+
+    fn transactions(&self, column: usize) -> Option<&dyn Transactions> {
+        let kind = self.shape.columns[column].kind;
+        (self.is_primary && (kind.is_number() || kind.has_date())).then_some(self)
+    }
+}
+
+#[async_trait]
+impl Transactions for Reader {
+    async fn highest(
+        &self,
+        column: usize,
+        since: Option<Position>,
+        ceiling: Position,
+    ) -> Result<Option<Position>> {
+        let column = &self.shape.columns[column];
+        let limits = [
+            since.and_then(|since| Self::compare(column, ">=", since)),
+            Self::compare(column, "<=", ceiling),
+        ];
+        let limits: String = limits.into_iter().flatten().map(|limit| format!(" and {limit}")).collect();
+        self.begin(&self.link, BEGIN).await?;
+        let [highest] = self
+            .link
+            .query_row(
+                &format!(
+                    "select max({}) from {} where {}{limits}",
+                    quote(&column.name),
+                    self.from,
+                    self.filter
+                ),
+                &[],
+            )
+            .await?;
+        self.link.script("commit").await?;
+        self.link.release();
+        Ok(position(Value::Text(&highest)))
+    }
+
+    async fn open(&self) -> Result<Vec<String>> {
+        // Every transaction locks its own virtual id from its start, also before it has written.
+        // Autovacuum has no user. A prepared transaction has given its id up, so while there is
+        // one we cannot tell who it was.
+        let sql = format!(
+            "select l.virtualxid from pg_locks l join pg_stat_activity a using (pid)
+             where l.locktype = 'virtualxid' and l.mode = 'ExclusiveLock' and l.granted
+               and a.datname = current_database() and a.usesysid is not null and a.application_name not like '{READING}%'"
+        );
+        let mut open: Vec<String> =
+            self.link.query(&sql, &[]).await?.into_iter().flatten().flatten().collect();
+        let prepared = self
+            .link
+            .query("select 1 from pg_prepared_xacts where database = current_database() limit 1", &[])
+            .await?;
+        open.extend(prepared.first().map(|_| ANYONE.to_owned()));
+        Ok(open)
+    }
+}

@@ -1,0 +1,197 @@
+//! SQLite's types and SQL.
+
+use rusqlite::types::{ToSqlOutput, ValueRef};
+
+use super::SYSTEM;
+use crate::column::{Column, Kind, MICROSECONDS, Native};
+use crate::database::Dialect;
+use crate::destination::Planned;
+use crate::error::{Error, Result};
+use crate::value::{Value, number};
+
+pub struct Sqlite;
+
+/// What a column does to the values put into it. Decided by its declared type, as in section 3.1
+/// of SQLite's "Datatypes".
+fn affinity(declared: &str) -> &'static str {
+    let has = |parts: &[&str]| parts.iter().any(|part| declared.contains(part));
+    match () {
+        _ if has(&["INT"]) => "INTEGER",
+        _ if has(&["CHAR", "CLOB", "TEXT"]) => "TEXT",
+        _ if has(&["BLOB"]) || declared.is_empty() || declared == "ANY" => "BLOB",
+        _ if has(&["REAL", "FLOA", "DOUB"]) => "REAL",
+        _ => "NUMERIC",
+    }
+}
+
+/// A column with the kind that its declared type suggests.
+pub fn declared_column(name: &str, declared: &str) -> Column {
+    let upper = declared.to_uppercase();
+    let (word, size) = upper.split_once('(').unwrap_or((&upper, ""));
+    let mut size = size.trim_end_matches(')').split(',').map(|number| number.trim().parse::<u16>().ok());
+    let kind = match (affinity(&upper), word.trim()) {
+        ("INTEGER", _) => Kind::INTEGER,
+        ("TEXT", _) => Kind::TEXT,
+        ("REAL", _) => Kind::Double,
+        (_, "BLOB") => Kind::Bytes,
+        (_, "BOOLEAN" | "BOOL") => Kind::Boolean,
+        (_, "DATE") => Kind::Date,
+        (_, "TIME") => Kind::Time(MICROSECONDS),
+        (_, "DATETIME" | "TIMESTAMP") => Kind::Timestamp(MICROSECONDS),
+        (_, "TIMESTAMPTZ" | "TIMESTAMP WITH TIME ZONE") => Kind::Instant(MICROSECONDS),
+        (_, "DECIMAL" | "NUMERIC") => {
+            let limit =
+                size.next().flatten().map(|precision| (precision, size.next().flatten().unwrap_or(0)));
+            Kind::Decimal(
+                limit
+                    .filter(|&(precision, scale)| (scale.max(1)..=1000).contains(&precision))
+                    .map(|(precision, scale)| (precision, scale as i16)),
+            )
+        }
+        _ => Kind::Any,
+    };
+    // Outside a STRICT table, ANY would turn text into numbers.
+    let declared = if upper == "ANY" { "" } else { declared };
+    let native = Native {
+        system: SYSTEM,
+        declared: declared.to_owned(),
+        base: affinity(&upper).to_owned(),
+        built_in: true,
+        collation: None,
+    };
+    Column { native: Some(native), ..Column::new(name, kind) }
+}
+
+fn type_for(kind: Kind) -> String {
+    let name = match kind {
+        Kind::Boolean => "BOOLEAN",
+        Kind::Integer(_) => "INTEGER",
+        Kind::Real | Kind::Double => "REAL",
+        Kind::Decimal(Some((precision @ ..=15, scale @ 0..))) => {
+            return format!("DECIMAL({precision},{scale})");
+        }
+        // With no declared type, a number too long for a float can stay text.
+        Kind::Decimal(_) | Kind::Any => "",
+        Kind::Text(_) | Kind::Other => "TEXT",
+        Kind::Bytes => "BLOB",
+        Kind::Date => "DATE",
+        Kind::Time(_) => "TIME",
+        Kind::Timestamp(_) => "DATETIME",
+        Kind::Instant(_) => "TIMESTAMPTZ",
+    };
+    name.to_owned()
+}
+
+/// A value as a column with `affinity` keeps it unchanged.
+pub fn stored<'a>(value: Value<'a>, affinity: &str) -> Result<ToSqlOutput<'a>> {
+    let raw = match value {
+        Value::Null => ValueRef::Null,
+        Value::Boolean(value) => ValueRef::Integer(value.into()),
+        Value::Integer(value) => ValueRef::Integer(value),
+        // SQLite would store NULL for it.
+        Value::Double(value) if value.is_nan() => ValueRef::Text(b"NaN"),
+        Value::Double(value) => ValueRef::Real(value),
+        // A column such as JSON or UUID turns text that looks like a number into one.
+        Value::Text(text)
+            if affinity == "NUMERIC"
+                && number::canonical(text.trim())
+                    .is_some_and(|plain| plain.ends_with(|c: char| c.is_ascii_digit())) =>
+        {
+            if !number::is_canonical(text) {
+                return Err(Error::bad_row(format!(
+                    "{} would become a number in this column",
+                    value.shown()
+                ))
+                .help("declare the column as TEXT"));
+            }
+            return stored(Value::Decimal(text), affinity);
+        }
+        Value::Text(text) | Value::Decimal(text @ "NaN") => ValueRef::Text(text.as_bytes()),
+        Value::Bytes(bytes) => ValueRef::Blob(bytes),
+        Value::Decimal(text) => {
+            let float = || number::exact_float::<f64>(text, f64::DIGITS as usize).map(ValueRef::Real);
+            // A whole number with a point stays a float, so that dividing it does not truncate.
+            match text
+                .parse()
+                .ok()
+                .map(ValueRef::Integer)
+                .or_else(float)
+                .or_else(|| number::whole_number(text).map(ValueRef::Integer))
+            {
+                Some(number) => number,
+                None if affinity == "BLOB" => ValueRef::Text(text.as_bytes()),
+                None => {
+                    return Err(Error::bad_row(format!(
+                        "{} has more digits than this column would keep",
+                        value.shown()
+                    ))
+                    .help("declare the column as TEXT"));
+                }
+            }
+        }
+        Value::Real(_) => {
+            return stored(Value::Double(value.to_string().parse().unwrap_or(f64::NAN)), affinity);
+        }
+        other => return Ok(other.to_string().into()),
+    };
+    Ok(ToSqlOutput::Borrowed(raw))
+}
+
+impl Dialect for Sqlite {
+    fn column_for(&self, source: &Column, existing: Option<&Column>) -> Result<Planned> {
+        let same_system = source.native_in(SYSTEM);
+        let declared = same_system.map_or_else(|| type_for(source.kind), |native| native.declared.clone());
+        let mut column = existing.cloned().unwrap_or_else(|| declared_column(&source.name, &declared));
+        let affinity = column.native.as_ref().map_or("", |native| &native.base);
+        let (kind, guessed) = match column.kind {
+            _ if same_system.is_some_and(|native| native.base == affinity || affinity == "BLOB") => {
+                (Kind::Any, false)
+            }
+            Kind::Any if affinity != "BLOB" => (Kind::TEXT, false),
+            Kind::Any => (source.kind, true),
+            kind if kind.has_date() && source.kind.has_date() => (source.kind, true),
+            // SQLite enforces no precision.
+            Kind::Decimal(_) => (Kind::DECIMAL, existing.is_none()),
+            kind => (kind, existing.is_none()),
+        };
+        column.kind = if kind == Kind::Other { Kind::TEXT } else { kind };
+        Ok(Planned { column, guessed })
+    }
+
+    fn name_type(&self) -> &'static str {
+        "text"
+    }
+
+    fn bytes_type(&self) -> &'static str {
+        "blob"
+    }
+
+    fn insert_into(&self, table: &str, columns: &str) -> String {
+        format!("insert or abort into {table} ({columns})")
+    }
+
+    fn update(&self) -> &'static str {
+        "update or abort"
+    }
+
+    /// Staging has the target's declared types and collations.
+    fn cast(&self, value: &str, _column: &Column) -> String {
+        value.to_owned()
+    }
+
+    fn differ(&self, pairs: &[(String, String)]) -> String {
+        let row = |side: &dyn Fn(&(String, String)) -> &String| {
+            pairs
+                .iter()
+                .map(side)
+                .map(|value| format!("{value} collate binary, typeof({value})"))
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        format!("({}) is not ({})", row(&|(left, _)| left), row(&|(_, right)| right))
+    }
+
+    fn prepare_join(&self, staging: &str, key: &str) -> String {
+        format!("create index temp._tideload_stage_key on {} ({key})", staging.trim_start_matches("temp."))
+    }
+}

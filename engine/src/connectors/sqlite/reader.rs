@@ -1,0 +1,232 @@
+//! A table or a query as a source.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::{StreamExt, stream};
+use rusqlite::{Connection, Row};
+use tideload_common::position::Position;
+use tideload_common::suggest;
+use tokio::sync::mpsc;
+
+use super::catalog;
+use super::dialect::declared_column;
+use super::file::{self, File};
+use crate::attempt::Attempt;
+use crate::batch::{BATCH_BYTES, Batch, BatchBuilder, ColumnBuilder, check_row_size, place};
+use crate::column::{Column, Kind, MICROSECONDS};
+use crate::database::{quote, quoted_list};
+use crate::error::{Error, Result};
+use crate::source::{Part, Read, Relation, Selection, Shape, Source};
+use crate::value::{Value, describe_key, time};
+
+pub struct Reader {
+    file: Arc<File>,
+    attempt: Arc<Attempt>,
+    shape: Shape,
+    /// `from ... where ...`
+    rows: String,
+    values: Vec<Option<String>>,
+    is_surveyed: bool,
+}
+
+impl Reader {
+    pub async fn open(path: &Path, selection: Selection, attempt: Arc<Attempt>) -> Result<Self> {
+        let file = File::open(path, false).await?;
+        let (origin, values) = (file.name.clone(), selection.values());
+        let (shape, rows) = file.call(move |connection| describe(connection, origin, &selection)).await?;
+        let mut reader = Self { file, attempt, shape, rows, values, is_surveyed: false };
+        if reader.shape.columns.iter().any(|column| column.kind == Kind::Any) {
+            reader.reconsider().await?;
+        }
+        Ok(reader)
+    }
+}
+
+fn describe(connection: &Connection, origin: String, selection: &Selection) -> Result<(Shape, String)> {
+    let mut shape = Shape { name: "the query".to_owned(), origin, parts: 1, ..Shape::default() };
+    if let Relation::Table(name) = &selection.relation {
+        let table = catalog::table(connection, &shape.origin, name)?;
+        if !table.exists {
+            let sql = "select name from sqlite_schema where type in ('table', 'view') and name not glob 'sqlite_*' and name not glob '_tideload_*'";
+            let tables = file::query(connection, sql, &[])?.into_iter().flatten().flatten();
+            return Err(Error::definition(format!("{} has no table {name}", shape.origin))
+                .help(suggest::nearest(name, tables)));
+        }
+        shape = Shape {
+            relation: table.sql(),
+            name: table.name,
+            identity: table.identity,
+            columns: table.columns,
+            key: table.primary_key,
+            ..shape
+        };
+    }
+    shape.selection = selection.identity(&shape.relation);
+    let (from, filter) = selection.sql(&shape.relation, |n| format!("${n}"));
+    let rows = format!("from {from} where {filter}");
+    let statement = connection.prepare(&format!("select * {rows}"))?;
+    if shape.columns.is_empty() {
+        shape.columns = statement
+            .columns()
+            .map(|column| declared_column(column.name(), column.decl_type().unwrap_or_default()))
+            .collect();
+    }
+    Ok((shape, rows))
+}
+
+#[async_trait]
+impl Source for Reader {
+    fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    async fn read(&mut self, read: Read) -> Result<Vec<Part>> {
+        let names = quoted_list(read.columns.iter().map(|column| &column.name));
+        let window = read
+            .since
+            .map(|(column, bound)| wider_window(&self.shape.columns[column], bound))
+            .unwrap_or_default();
+        let (sql, values) = (format!("select {names} {}{window}", self.rows), self.values.clone());
+        let key: Vec<usize> = self
+            .shape
+            .key
+            .iter()
+            .filter_map(|key| read.indexes.iter().position(|index| index == key))
+            .collect();
+        let (sender, mut batches) = mpsc::channel(1);
+        let attempt = self.attempt.clone();
+        attempt.start_reading(0);
+        let scan = self.file.call(move |connection| {
+            let mut statement = file::prepare(connection, &sql, &values)?;
+            let (mut rows, mut number) = (statement.raw_query(), 0);
+            loop {
+                let (mut batch, mut bytes) = (BatchBuilder::new(&read.columns), 0);
+                while bytes < BATCH_BYTES
+                    && let Some(row) = rows.next()?
+                {
+                    number += 1;
+                    batch.start_row(place(0, number));
+                    bytes += append(&mut batch, row, &read).map_err(|error| {
+                        error.at(place(0, number)).with_key(key_of(row, &key, &read.columns))
+                    })?;
+                }
+                attempt.advance(batch.len(), 0);
+                if sender.blocking_send(Ok(Batch::Arrow(batch.finish()))).is_err() || bytes < BATCH_BYTES {
+                    return Ok(());
+                }
+            }
+        });
+        let failure = stream::once(scan).filter_map(|ended| std::future::ready(ended.err().map(Err)));
+        Ok(vec![stream::poll_fn(move |context| batches.poll_recv(context)).chain(failure).boxed()])
+    }
+
+    async fn reconsider(&mut self) -> Result<bool> {
+        if std::mem::replace(&mut self.is_surveyed, true) {
+            return Ok(false);
+        }
+        let (sql, values) = (format!("select * {}", self.rows), self.values.clone());
+        let declared: Vec<Kind> = self.shape.columns.iter().map(|column| column.kind).collect();
+        let kinds = self.file.call(move |connection| survey(connection, &sql, &values, &declared)).await?;
+        let changes = self
+            .shape
+            .columns
+            .iter_mut()
+            .zip(kinds)
+            .map(|(column, kind)| std::mem::replace(&mut column.kind, kind) != kind);
+        Ok(changes.filter(|&changed| changed).count() > 0)
+    }
+}
+
+/// A condition that keeps at least the window. Text compares by its date alone, with a day to
+/// spare for its zone; what is not written that way is left for the engine to judge.
+fn wider_window(column: &Column, bound: Position) -> String {
+    let name = quote(&column.name);
+    match bound {
+        Position::Number(number) => {
+            format!(" and ({name} >= {number} or typeof({name}) not in ('integer', 'real'))")
+        }
+        Position::Time(micros) => {
+            let day = Value::Date((micros.div_euclid(time::DAY) - 1) as i32);
+            format!(
+                " and ({name} >= '{day}' or {name} is null or {name} not glob '[0-9][0-9][0-9][0-9]-[01][0-9]-*')"
+            )
+        }
+    }
+}
+
+/// Gives about how many bytes the row has.
+fn append(batch: &mut BatchBuilder, row: &Row, read: &Read) -> Result<usize> {
+    let mut bytes = 0;
+    for (index, (column, &guessed)) in read.columns.iter().zip(&read.guessed).enumerate() {
+        let raw = row.get_ref(index)?;
+        bytes += 8 + raw.as_bytes().map_or(0, <[u8]>::len);
+        let value = file::value(raw).and_then(|value| match guessed && !is_natural(value, column.kind) {
+            true => Err(Error::bad_row(format!("{} is not {}", value.shown(), column.kind)).misfit()),
+            false => Ok(value),
+        });
+        check_row_size(bytes)?;
+        batch.append(index, value)?;
+    }
+    Ok(bytes)
+}
+
+fn key_of(row: &Row, key: &[usize], columns: &[Column]) -> Option<String> {
+    let value =
+        |index: usize| row.get_ref(index).ok().and_then(|raw| file::value(raw).ok()).unwrap_or(Value::Null);
+    describe_key(key.iter().map(|&index| (columns[index].name.as_str(), value(index))))
+}
+
+/// Whether a column may be guessed to be of `kind` although it holds `value`: text is no number,
+/// however it looks, and binary data is no text.
+fn is_natural(value: Value, kind: Kind) -> bool {
+    match (value, kind) {
+        (Value::Null, _)
+        | (_, Kind::Bytes | Kind::Any)
+        | (Value::Text("NaN"), Kind::Double | Kind::Decimal(_)) => true,
+        (Value::Bytes(_), _) => false,
+        (Value::Text(_), kind) => !kind.is_number(),
+        (Value::Double(_), kind) => !matches!(kind, Kind::Integer(_)),
+        _ => true,
+    }
+}
+
+/// For each column, the declared kind if it holds every value, or else the first that does.
+fn survey(
+    connection: &Connection,
+    sql: &str,
+    values: &[Option<String>],
+    declared: &[Kind],
+) -> Result<Vec<Kind>> {
+    let candidates = |&declared: &Kind| {
+        let wider = match declared {
+            Kind::Decimal(_) => vec![declared, Kind::DECIMAL],
+            Kind::Date | Kind::Timestamp(_) => {
+                vec![declared, Kind::Timestamp(MICROSECONDS), Kind::Instant(MICROSECONDS)]
+            }
+            Kind::Any => Vec::new(),
+            _ => vec![declared],
+        };
+        [wider, vec![Kind::INTEGER, Kind::Double, Kind::DECIMAL, Kind::TEXT, Kind::Bytes]].concat()
+    };
+    let mut kinds: Vec<Vec<Kind>> = declared.iter().map(candidates).collect();
+    let mut is_seen = vec![false; kinds.len()];
+    let mut statement = file::prepare(connection, sql, values)?;
+    let mut rows = statement.raw_query();
+    while let Some(row) = rows.next()? {
+        for (index, kinds) in kinds.iter_mut().enumerate() {
+            // Text that is not UTF-8 is reported, with its row, when it is read.
+            let value = file::value(row.get_ref(index)?).unwrap_or(Value::Null);
+            is_seen[index] |= value != Value::Null;
+            kinds.retain(|&kind| {
+                is_natural(value, kind)
+                    && (matches!(kind, Kind::TEXT | Kind::Bytes) || ColumnBuilder::holds(kind, value))
+            });
+        }
+    }
+    let choose = |(index, kinds): (usize, Vec<Kind>)| {
+        if declared[index] == Kind::Any && !is_seen[index] { Kind::TEXT } else { kinds[0] }
+    };
+    Ok(kinds.into_iter().enumerate().map(choose).collect())
+}

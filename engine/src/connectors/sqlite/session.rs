@@ -1,0 +1,188 @@
+//! The connection that stages, commits and runs statements. Staging is a temporary table, so the
+//! file is locked only for the commit, and a crash leaves nothing behind.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tideload_common::template::BoundSql;
+
+use super::catalog;
+use super::dialect::{Sqlite, stored};
+use super::file::{self, File};
+use crate::batch::{Batch, ColumnReader};
+use crate::column::Column;
+use crate::database::{Dialect, Returned, Session, Staging, Wait, quote};
+use crate::destination::{Target, Writer};
+use crate::error::{Error, Result};
+use crate::plan::Plan;
+
+const STAGING: &str = "temp._tideload_stage";
+
+pub struct SqliteSession {
+    file: Arc<File>,
+}
+
+impl SqliteSession {
+    pub async fn open(path: &Path) -> Result<Self> {
+        Ok(Self { file: File::open(path, true).await? })
+    }
+}
+
+fn owned(sql: &str, params: &[&str]) -> (String, Vec<Option<String>>) {
+    (sql.to_owned(), params.iter().map(|&param| Some(param.to_owned())).collect())
+}
+
+#[async_trait]
+impl Session for SqliteSession {
+    fn dialect(&self) -> &'static dyn Dialect {
+        &Sqlite
+    }
+
+    fn own_table(&self, name: &str) -> String {
+        name.to_owned()
+    }
+
+    async fn execute(&self, sql: &str, params: &[&str]) -> Result<u64> {
+        let (sql, params) = owned(sql, params);
+        self.file
+            .call(move |connection| Ok(file::prepare(connection, &sql, &params)?.raw_execute()? as u64))
+            .await
+    }
+
+    async fn query(&self, sql: &str, params: &[&str]) -> Result<Vec<Vec<Option<String>>>> {
+        let (sql, params) = owned(sql, params);
+        self.file.call(move |connection| file::query(connection, &sql, &params)).await
+    }
+
+    async fn run(&self, statement: &BoundSql) -> Result<Returned> {
+        let (sql, values) = (statement.with(|n| format!("${n}")), statement.values.clone());
+        let run = move |connection: &rusqlite::Connection| {
+            let (mut statement, before) =
+                (file::prepare(connection, &sql, &values)?, connection.total_changes());
+            let names: Vec<String> = statement.column_names().into_iter().map(str::to_owned).collect();
+            let (mut rows, mut first_row) = (statement.raw_query(), None);
+            while let Some(row) = rows.next()? {
+                if first_row.is_none() {
+                    let field = |(index, name): (usize, &String)| {
+                        Ok((name.clone(), file::value(row.get_ref(index)?)?.to_json()))
+                    };
+                    first_row = Some(names.iter().enumerate().map(field).collect::<Result<_>>()?);
+                }
+            }
+            Ok(Returned { changed: connection.total_changes() - before, first_row })
+        };
+        self.file.call(run).await
+    }
+
+    async fn begin(&self, _wait: Wait) -> Result<()> {
+        self.execute("begin immediate", &[]).await.map(drop)
+    }
+
+    async fn end(&self, how: &str) -> Result<()> {
+        let ended = self.execute(how, &[]).await;
+        if ended.is_err() {
+            // A commit that fails leaves the transaction open.
+            let _ = self.execute("rollback", &[]).await;
+        }
+        ended.map(drop)
+    }
+
+    /// The transaction has the whole file.
+    async fn lock(&self, _name: &str, _shared: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// No process can end another's connection; `begin` waits for it instead.
+    async fn end_attempts(&self, _fence: u32) -> Result<()> {
+        Ok(())
+    }
+
+    async fn create_work_schema(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn grants(&self, _tables: &str) -> Option<String> {
+        None
+    }
+
+    async fn target(&self, name: &str) -> Result<Target> {
+        let (file, name) = (self.file.name.clone(), name.to_owned());
+        self.file.call(move |connection| catalog::table(connection, &file, &name)).await
+    }
+
+    async fn create_staging(&self, plan: &Plan, _writers: usize) -> Result<Staging> {
+        let definition = |column: &Column| {
+            let native = column.native.clone().unwrap_or_default();
+            let collation = native.collation.map(|name| format!("collate {name}")).unwrap_or_default();
+            format!("{} {} {collation}", quote(&column.name), native.base)
+        };
+        let columns = plan.staged().iter().map(definition).collect::<Vec<_>>().join(", ");
+        self.execute(&format!("create table {STAGING} ({columns})"), &[]).await?;
+        Ok(Staging { sql: STAGING.to_owned(), becomes_target: false, is_shared: false })
+    }
+
+    async fn writers(
+        &self,
+        plan: &Plan,
+        _staging: &Staging,
+        _writers: usize,
+    ) -> Result<Vec<Box<dyn Writer>>> {
+        Ok(vec![Box::new(Inserter { file: self.file.clone(), columns: plan.staged().into(), rows: 0 })])
+    }
+
+    async fn drop_staging(&self, staging: &Staging) {
+        // It goes with the connection in any case.
+        let _ = self.execute(&format!("drop table if exists {}", staging.sql), &[]).await;
+    }
+
+    /// SQLite numbers a row after the highest that the table has had.
+    async fn renumber(&self, _plan: &Plan) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Inserter {
+    file: Arc<File>,
+    columns: Arc<[Column]>,
+    rows: u64,
+}
+
+#[async_trait]
+impl Writer for Inserter {
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        let Batch::Arrow(rows) = batch else { return Err(Error::internal("SQLite takes only Arrow")) };
+        let columns = self.columns.clone();
+        let insert = move |connection: &rusqlite::Connection| {
+            let transaction = connection.unchecked_transaction()?;
+            let mut statement = connection
+                .prepare(&format!("insert into {STAGING} values (?{})", ", ?".repeat(columns.len() - 1)))?;
+            let readers: Vec<_> = rows
+                .columns
+                .iter()
+                .zip(&*columns)
+                .map(|(array, column)| ColumnReader::new(array, column.kind))
+                .collect();
+            let mut inserted = 0;
+            for (row, &place) in rows.places.values().iter().enumerate() {
+                for (index, (reader, column)) in readers.iter().zip(&*columns).enumerate() {
+                    let value =
+                        stored(reader.get(row), column.native.as_ref().map_or("", |native| &native.base));
+                    statement.raw_bind_parameter(
+                        index + 1,
+                        value.map_err(|error| error.at(place).in_column(&column.name))?,
+                    )?;
+                }
+                inserted += statement.raw_execute()? as u64;
+            }
+            transaction.commit()?;
+            Ok(inserted)
+        };
+        self.rows += self.file.call(insert).await?;
+        Ok(())
+    }
+
+    async fn finish(self: Box<Self>) -> Result<u64> {
+        Ok(self.rows)
+    }
+}

@@ -1,0 +1,55 @@
+//! The `sql` step.
+
+use tideload_common::template::BoundSql;
+
+use super::{Database, Returned};
+use crate::error::{Error, ErrorKind, Result};
+use crate::outcome::{Counts, Outcome};
+
+/// The most that later steps can be given of a returned row, as JSON.
+const MAX_ROW_BYTES: usize = 64 << 10;
+
+impl Database {
+    /// Commits the statement together with its mark.
+    pub async fn run_once(&mut self, statement: &BoundSql) -> Result<Outcome> {
+        self.prepare_state().await?;
+        self.commit_with_mark(async { self.session.run(statement).await.map(outcome).map_err(as_refusal) })
+            .await
+    }
+
+    /// Runs the statement outside a transaction. It leaves no mark, so once sent it is never repeated.
+    pub async fn run_bare(&mut self, statement: &BoundSql) -> Result<Outcome> {
+        self.attempt.set_in_doubt(true);
+        let result = self.session.run(statement).await;
+        self.attempt.set_in_doubt(result.as_ref().is_err_and(|error| error.kind == ErrorKind::Unavailable));
+        result.map(outcome).map_err(as_refusal)
+    }
+}
+
+fn outcome(returned: Returned) -> Outcome {
+    let mut outcome = Outcome {
+        counts: Counts { written: returned.changed, ..Counts::default() },
+        row: returned.first_row,
+        ..Outcome::default()
+    };
+    if outcome
+        .row
+        .take_if(|row| serde_json::to_vec(row).is_ok_and(|json| json.len() > MAX_ROW_BYTES))
+        .is_some()
+    {
+        outcome.notes.push(format!(
+            "the returned row is over {} KiB, so later steps cannot see it",
+            MAX_ROW_BYTES >> 10
+        ));
+    }
+    outcome
+}
+
+/// A statement has no row of ours to blame.
+fn as_refusal(mut error: Error) -> Error {
+    if error.kind == ErrorKind::BadRow {
+        error.kind = ErrorKind::Refused;
+        error.column = None;
+    }
+    error
+}

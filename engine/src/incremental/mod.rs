@@ -1,0 +1,167 @@
+//! Incremental loads. Each run reads one window, `column >= bound or column is null`, and the bound
+//! stays behind everything that may still arrive. Keyed modes write the window again, which
+//! changes nothing; `append` writes only what the destination's ledger does not already count.
+
+mod horizon;
+mod watermark;
+mod window;
+
+use tideload_common::definition::{Incremental, Mode};
+use tideload_common::position::Position;
+use tideload_common::task::ProgressSpec;
+pub use watermark::Watermark;
+pub use window::{Seen, Window, position};
+
+use self::horizon::Horizon;
+use self::watermark::Facts;
+use crate::column::{self, Column, Kind};
+use crate::destination::Destination;
+use crate::error::{Error, Result};
+use crate::outcome::{Outcome, WatermarkReport, count_of};
+use crate::plan::{self, Plan};
+use crate::source::Source;
+
+/// The change of a watermark that a commit makes.
+pub struct Advance {
+    pub key: String,
+    /// The version that was read, which must still be the stored one.
+    pub version: Option<i64>,
+    pub watermark: Watermark,
+    /// The ledger of the stored watermark, which ends here unless the new one has the same.
+    pub stored_ledger: Option<i64>,
+    /// The ledger that counts what the target already has of this window.
+    pub earlier_ledger: Option<i64>,
+    pub ledger: Option<i64>,
+    /// No row has been loaded under this watermark before.
+    pub is_first: bool,
+}
+
+/// One run's step along a watermark.
+pub struct Increment {
+    advance: Advance,
+    horizon: Horizon,
+    pub window: Window,
+    /// The source's column, and the bound.
+    pub since: Option<(usize, Position)>,
+}
+
+impl Increment {
+    /// Finds where to start, and adds to the plan what the window needs staged. Must come before
+    /// the source is read.
+    pub async fn begin(
+        incremental: &Incremental,
+        spec: &ProgressSpec,
+        plan: &mut Plan,
+        source: &dyn Source,
+        destination: &dyn Destination,
+    ) -> Result<Self> {
+        let shape = source.shape();
+        let index = column::require(&shape.columns, &incremental.column, &shape.name)?;
+        let Column { name, kind, .. } = &shape.columns[index];
+        let has_order = kind.is_number() || kind.has_date() || matches!(kind, Kind::Text(_) | Kind::Any);
+        let column = plan.column_of(index).filter(|_| has_order).ok_or_else(|| {
+            Error::definition(format!(
+                "{name:?} cannot be a watermark: it must be a number, a date or a timestamp, and be loaded"
+            ))
+        })?;
+
+        let owner = spec.owner.clone().unwrap_or_else(|| format!("{} {}", shape.origin, shape.relation));
+        let key = format!("{} from {owner}", plan.target.name);
+        let (stored, version) = destination.watermark(&key).await?.unzip();
+        let stored_ledger = stored.as_ref().and_then(|stored| stored.ledger(&key));
+
+        let hashed = (plan.mode == Mode::Append).then(|| identifying_columns(plan, column));
+        let names = |columns: &[usize]| {
+            columns.iter().map(|&column| column::folded(&plan.columns[column].name)).collect()
+        };
+        let facts = Facts {
+            column: name.clone(),
+            source: format!("{} {}", shape.origin, shape.selection),
+            start: incremental
+                .start
+                .as_deref()
+                .map(Position::parse)
+                .transpose()
+                .map_err(Error::definition)?,
+            hashed: hashed.as_deref().map(names),
+            loaded_columns: names(&Vec::from_iter(0..plan.columns.len())),
+            target: &plan.target.name,
+            target_is_empty: destination.is_empty(&plan.target).await?,
+            spec,
+        };
+        let resumed = watermark::resume(stored, &facts)?;
+        let mut watermark = resumed.watermark;
+        let earlier_ledger = watermark.ledger(&key).filter(|_| hashed.is_some());
+        let earlier_hashed = std::mem::replace(&mut watermark.hashed, facts.hashed.clone());
+        let ledger = watermark.ledger(&key);
+
+        let mut hashes = Vec::from_iter(hashed);
+        if earlier_ledger.is_some() && earlier_ledger != ledger {
+            let index_of = |name: &String| facts.loaded_columns.iter().position(|loaded| loaded == name);
+            hashes.push(earlier_hashed.iter().flatten().filter_map(index_of).collect());
+        }
+        let stages_position = !hashes.is_empty() || plan.deduplicates();
+        plan.extras.extend(stages_position.then(|| Column::new(plan::POSITION, Kind::INTEGER)));
+        plan.extras.extend(
+            [plan::HASH, plan::EARLIER_HASH][..hashes.len()]
+                .iter()
+                .map(|name| Column::new(name, Kind::Bytes)),
+        );
+        plan.notes.extend(resumed.note);
+
+        let horizon = Horizon::find(source, index, incremental.look_back, &mut watermark).await?;
+        let window = Window {
+            column,
+            name: name.clone(),
+            kinds: plan.columns.iter().map(|column| column.kind).collect(),
+            bound: watermark.bound,
+            ceiling: horizon.ceiling(),
+            stages_position,
+            hashes,
+        };
+        let since = watermark.bound.map(|bound| (index, bound));
+        let is_first = !watermark.loaded;
+        Ok(Self {
+            advance: Advance { key, version, is_first, watermark, stored_ledger, earlier_ledger, ledger },
+            horizon,
+            window,
+            since,
+        })
+    }
+
+    /// The watermark after the rows that were `seen`.
+    pub fn finish(mut self, seen: Seen, outcome: &mut Outcome) -> Result<Advance> {
+        let watermark = &mut self.advance.watermark;
+        watermark.loaded |= outcome.counts.read > 0;
+        watermark.highest = watermark.highest.take().max(seen.highest);
+        let rule = self.horizon.move_bound(watermark)?;
+        let column = &watermark.column;
+        for (count, which) in [(seen.nulls, "no value"), (seen.future, "a value in the future")] {
+            if count > 0 {
+                outcome.notes.push(format!(
+                    "{} with {which} in {column:?}, which every run reads again",
+                    count_of(count, "row")
+                ));
+            }
+        }
+        outcome.watermark = Some(WatermarkReport {
+            column: column.clone(),
+            value: watermark.highest.clone().map(|(_, text)| text).unwrap_or_default(),
+            bound: watermark.bound.map(|bound| bound.to_string()).unwrap_or_default(),
+            rule,
+            request: watermark.request,
+        });
+        Ok(self.advance)
+    }
+}
+
+/// The columns that say whether an appended row has been seen: the source's key with the
+/// watermark, or else all. Sorted by name, so that their order in the source does not matter.
+fn identifying_columns(plan: &Plan, watermark: usize) -> Vec<usize> {
+    let identifies = |column: &usize| {
+        plan.source_key.is_empty() || plan.source_key.contains(column) || *column == watermark
+    };
+    let mut columns: Vec<usize> = (0..plan.columns.len()).filter(identifies).collect();
+    columns.sort_by_key(|&column| column::folded(&plan.columns[column].name));
+    columns
+}

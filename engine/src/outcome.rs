@@ -1,0 +1,42 @@
+//! What a task committed. It is stored in the destination as the task's mark, so that a later
+//! attempt reports the same.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outcome {
+    pub counts: Counts,
+    pub target: String,
+    pub notes: Vec<String>,
+    pub watermark: Option<WatermarkReport>,
+    /// The first row that a statement returned.
+    pub row: Option<serde_json::Map<String, serde_json::Value>>,
+}
+
+/// For an import, read = written + unchanged + superseded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counts {
+    pub read: u64,
+    pub written: u64,
+    pub unchanged: u64,
+    pub superseded: u64,
+    pub removed: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WatermarkReport {
+    pub column: String,
+    pub value: String,
+    pub bound: String,
+    pub rule: String,
+    /// The last `watermarks set` or `reset` that has been applied.
+    pub request: Option<uuid::Uuid>,
+}
+
+/// `1 row`, `2 rows`.
+pub(crate) fn count_of(count: u64, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}

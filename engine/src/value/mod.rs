@@ -1,0 +1,84 @@
+//! One value, borrowed from wherever it is. Its text form is lossless, and is the way from any
+//! kind to any other.
+
+pub mod number;
+pub mod time;
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value<'a> {
+    Null,
+    Boolean(bool),
+    Integer(i64),
+    Real(f32),
+    Double(f64),
+    /// In the form of `number::is_canonical`, or `NaN`, `Infinity` or `-Infinity`.
+    Decimal(&'a str),
+    Text(&'a str),
+    Bytes(&'a [u8]),
+    /// Days since 1970. The extremes stand for the infinities, here and in both timestamps.
+    Date(i32),
+    /// Microseconds since midnight.
+    Time(i64),
+    /// Microseconds since 1970, on a wall clock.
+    Timestamp(i64),
+    /// Microseconds since 1970 in UTC.
+    Instant(i64),
+}
+
+impl Value<'_> {
+    /// The value as an error shows it: quoted, and cut short if it is long.
+    pub fn shown(&self) -> String {
+        const LONGEST: usize = 80;
+        let text = self.to_string();
+        match self {
+            Self::Null => "NULL".to_owned(),
+            _ if text.len() > LONGEST => format!("{:?}...", &text[..text.floor_char_boundary(LONGEST)]),
+            _ => format!("{text:?}"),
+        }
+    }
+
+    /// The text form, or `None` for NULL.
+    pub fn to_text(self) -> Option<String> {
+        (self != Self::Null).then(|| self.to_string())
+    }
+
+    pub fn to_json(self) -> serde_json::Value {
+        match self {
+            Self::Boolean(value) => value.into(),
+            Self::Integer(value) => value.into(),
+            other => other.to_text().into(),
+        }
+    }
+}
+
+impl fmt::Display for Value<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Null => Ok(()),
+            Self::Boolean(value) => write!(f, "{value}"),
+            Self::Integer(value) => write!(f, "{value}"),
+            Self::Real(value) if value.is_finite() => write!(f, "{value:?}"),
+            Self::Real(value) => Self::Double(value.into()).fmt(f),
+            Self::Double(f64::INFINITY) => f.write_str("Infinity"),
+            Self::Double(f64::NEG_INFINITY) => f.write_str("-Infinity"),
+            Self::Double(value) => write!(f, "{value:?}"),
+            Self::Decimal(text) | Self::Text(text) => f.write_str(text),
+            Self::Bytes(bytes) => write!(f, "\\x{}", hex::encode(bytes)),
+            Self::Date(days) => time::write_date(f, days),
+            Self::Time(micros) => time::write_time(f, micros),
+            Self::Timestamp(micros) => time::write_moment(f, micros, ""),
+            Self::Instant(micros) => time::write_moment(f, micros, "+00:00"),
+        }
+    }
+}
+
+/// `a = 1, b = "x"`: a row's key, for an error.
+pub fn describe_key<'a>(parts: impl IntoIterator<Item = (&'a str, Value<'a>)>) -> Option<String> {
+    let part = |(name, value): (&str, Value)| match value {
+        Value::Integer(_) | Value::Decimal(_) => format!("{name} = {value}"),
+        _ => format!("{name} = {}", value.shown()),
+    };
+    Some(parts.into_iter().map(part).collect::<Vec<_>>().join(", ")).filter(|key| !key.is_empty())
+}
