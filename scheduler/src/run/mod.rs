@@ -1,0 +1,184 @@
+//! A run and its tasks, and every change of state that they can make. No I/O: a turn loads runs,
+//! calls these methods, and stores what changed.
+
+mod gate;
+mod start;
+mod task;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+pub use gate::{Gate, Seat, next_to_pass};
+use serde::{Deserialize, Serialize};
+pub use start::Start;
+pub use task::{Attempt, Stage, Task};
+use tideload_common::definition::{Event, Notify, Params};
+use tideload_proto::{Counts, RunState, TaskState, Trigger};
+
+use crate::time::Time;
+
+pub type RunId = i64;
+
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Run {
+    pub id: RunId,
+    pub job: String,
+    pub version: i64,
+    pub state: RunState,
+    pub trigger: Trigger,
+    #[serde(skip_serializing_if = "is_default")]
+    pub params: Params,
+    #[serde(skip_serializing_if = "is_default")]
+    pub full_refresh: bool,
+    /// No other run has the same: the job with a cron time or an idempotency key.
+    #[serde(skip_serializing_if = "is_default")]
+    pub once: Option<String>,
+    /// The concurrency ID and its limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lock: Option<(String, u32)>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub timeout: Option<Duration>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub notify: Vec<Notify>,
+    pub scheduled_at: Time,
+    pub created_at: Time,
+    /// Its place in line: when it was created, or last retried.
+    pub queued_at: Time,
+    pub started_at: Option<Time>,
+    pub finished_at: Option<Time>,
+    /// When it ended, once its notifications have ended too. Retention counts from here.
+    pub idle_since: Option<Time>,
+    /// The state that it is being stopped towards.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stopping: Option<RunState>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub counts: Counts,
+    /// The steps' tasks in the job's order, then notifications. Stored apart.
+    #[serde(skip)]
+    pub tasks: Vec<Task>,
+}
+
+impl Run {
+    /// When it times out.
+    pub fn due_at(&self) -> Option<Time> {
+        let is_timed = self.state == RunState::Running && self.stopping.is_none();
+        self.started_at.zip(self.timeout).filter(|_| is_timed).map(|(started, timeout)| started + timeout)
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = &Task> {
+        self.tasks.iter().filter(|task| task.is_step())
+    }
+
+    /// Starts the run, which holds its concurrency ID from now until it ends.
+    pub fn admit(&mut self, now: Time) {
+        (self.state, self.started_at) = (RunState::Running, Some(now));
+        self.advance(now);
+    }
+
+    /// Starts or skips the tasks whose predecessors have ended, and ends the run after its last task.
+    pub fn advance(&mut self, now: Time) {
+        if self.state != RunState::Running {
+            return;
+        }
+        let mut has_skipped = true;
+        while std::mem::take(&mut has_skipped) {
+            for number in 0..self.tasks.len() {
+                match self.readiness(&self.tasks[number]) {
+                    Some(Ok(())) => self.tasks[number].get_in_line(now),
+                    Some(Err(reason)) => {
+                        self.tasks[number].skip(reason, now);
+                        has_skipped = true;
+                    }
+                    None => {}
+                }
+            }
+        }
+        self.counts = self.steps().filter_map(|task| task.outcome.as_ref()?.counts).sum();
+        if self.steps().all(|task| task.ended().is_some()) {
+            let any = |state| self.steps().any(|task| task.ended() == Some(state));
+            self.state = match self.stopping {
+                _ if any(TaskState::Unknown) => RunState::Unknown,
+                Some(state) if any(TaskState::Cancelled) => state,
+                _ if any(TaskState::Failed) => RunState::Failed,
+                _ => RunState::Succeeded,
+            };
+            self.finished_at = Some(now);
+            if self.stopping.take().is_some_and(|state| state != self.state) {
+                self.reason.clear();
+            }
+        }
+    }
+
+    /// For a pending task whose predecessors have all ended: whether it runs, or why not.
+    fn readiness(&self, task: &Task) -> Option<Result<(), String>> {
+        let ended = |&number: &u32| self.tasks[number as usize].ended();
+        if task.stage != Stage::Pending
+            || !task.after.iter().chain(&task.after_failure).all(|number| ended(number).is_some())
+        {
+            return None;
+        }
+        let has_failed = |number: &u32| matches!(ended(number), Some(TaskState::Failed | TaskState::Unknown));
+        Some(match task.after.iter().find(|number| ended(number) != Some(TaskState::Succeeded)) {
+            Some(&number) => Err(format!("`{}` did not succeed", self.tasks[number as usize].step)),
+            None if task.after_failure.is_empty() || task.after_failure.iter().any(has_failed) => Ok(()),
+            None => Err("nothing failed".to_owned()),
+        })
+    }
+
+    /// Asks the run to end as `state`. It does so once it is known what each task committed.
+    pub fn stop(&mut self, state: RunState, reason: String, now: Time) {
+        if self.state.has_ended() || self.stopping.is_some() {
+            return;
+        }
+        (self.state, self.stopping, self.reason) = (RunState::Running, Some(state), reason);
+        self.tasks.iter_mut().filter(|task| task.is_step()).for_each(|task| task.stop(now));
+        self.advance(now);
+    }
+
+    /// Whether the task's attempt has been asked to stop.
+    pub fn is_stopping(&self, task: &Task) -> bool {
+        self.stopping.is_some() && task.is_step()
+    }
+
+    /// Puts an ended run back in line, to repeat the tasks that did not succeed.
+    pub fn retry(&mut self, now: Time) {
+        self.tasks.iter_mut().filter(|task| task.is_step()).for_each(Task::reopen);
+        (self.state, self.queued_at, self.started_at, self.finished_at) =
+            (RunState::Waiting, now, None, None);
+        self.reason.clear();
+        if self.lock.is_none() {
+            self.admit(now);
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.state, RunState::Failed | RunState::TimedOut | RunState::Unknown)
+    }
+
+    /// Adds a task for each webhook that wants to hear how the run ended.
+    pub fn add_notifications(&mut self, follows_failure: bool, now: Time) {
+        let events: &[Event] = match self.state {
+            _ if self.has_failed() => &[Event::Failed],
+            RunState::Succeeded if follows_failure => &[Event::Recovered, Event::Succeeded],
+            RunState::Succeeded => &[Event::Succeeded],
+            RunState::Cancelled => &[Event::Cancelled],
+            _ => &[],
+        };
+        for notify in &self.notify {
+            if let Some(&event) = events.iter().find(|event| notify.when.contains(event)) {
+                let body = crate::notification::body(self, event);
+                let mut task = Task::notification(&notify.connection, body, &self.tasks[0].pool);
+                task.get_in_line(now);
+                self.tasks.push(task);
+            }
+        }
+    }
+}
