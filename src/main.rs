@@ -1,1 +1,30 @@
-fn main(){}
+//! The command line: the one place that wires the crates together.
+
+mod cli;
+mod commands;
+mod failpoints;
+mod failure;
+mod follow;
+mod local;
+mod output;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let cli = cli::Cli::parse();
+    tideload_common::telemetry::init(if cli.command.is_service() { "info" } else { "off" });
+    failpoints::arm();
+    let result = tokio::runtime::Runtime::new().map_err(failure::Failure::failed).and_then(|runtime| {
+        let result = runtime.block_on(commands::run(cli));
+        // What is still running has been given up, and may be blocked on a file.
+        runtime.shutdown_background();
+        result
+    });
+    result.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,384 @@
+//! The commands and their flags.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use tideload_common::definition::DEFAULT_POOL;
+
+/// Recurring data loads that neither skip nor double a row.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 done, 1 the run or request failed, 2 a wrong call or an invalid definition."
+)]
+pub struct Cli {
+    /// Print the API's own messages, as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Load a file, a table or a query into a table
+    Load(Load),
+    /// Run a file's jobs, or one of them, once
+    Run {
+        file: PathBuf,
+        job: Option<String>,
+        #[command(flatten)]
+        params: Params,
+        /// Replace each incremental target, and set its watermark anew
+        #[arg(long)]
+        full_refresh: bool,
+    },
+    /// Validate a job file
+    Check { file: PathBuf },
+    /// Print the next times of a cron expression
+    Schedule {
+        cron: String,
+        #[arg(long, default_value = "UTC", value_name = "TZ")]
+        timezone: String,
+        /// RFC 3339, or a date or a time in the time zone [default: now]
+        #[arg(long, value_name = "TIME")]
+        after: Option<String>,
+        #[arg(long, default_value_t = 5, value_name = "N")]
+        count: usize,
+    },
+    /// Be a scheduler and a worker on one machine, with SQLite as the store
+    Serve {
+        /// A job file to apply at the start
+        file: Option<PathBuf>,
+        #[command(flatten)]
+        access: Access,
+        #[command(flatten)]
+        scheduling: Scheduling,
+        #[command(flatten)]
+        working: Working,
+    },
+    /// Be one of a cluster's schedulers
+    Scheduler {
+        /// The store: postgres://USER:PASSWORD@HOST/DATABASE
+        #[arg(long, env = "TIDELOAD_DATABASE_URL", hide_env_values = true, value_name = "URL")]
+        database_url: String,
+        #[command(flatten)]
+        broker: Broker,
+        /// The token that workers and clients must show
+        #[arg(long, env = "TIDELOAD_TOKEN", hide_env_values = true)]
+        token: String,
+        #[command(flatten)]
+        scheduling: Scheduling,
+    },
+    /// Be one of a cluster's workers
+    Worker {
+        #[command(flatten)]
+        remote: Remote,
+        #[command(flatten)]
+        broker: Broker,
+        /// Take the tasks of the jobs that name this pool
+        #[arg(long, env = "TIDELOAD_POOL", default_value = DEFAULT_POOL, value_name = "NAME")]
+        pool: String,
+        #[command(flatten)]
+        working: Working,
+    },
+    /// Store a job file in the scheduler
+    Apply {
+        file: PathBuf,
+        /// Delete the stored jobs, imports and connections that the file does not have
+        #[arg(long)]
+        prune: bool,
+        /// Show the difference, and store nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// Start a run, and print its id
+    Submit {
+        job: String,
+        #[command(flatten)]
+        params: Params,
+        /// A second submission with the same key gives the first one's run
+        #[arg(long, value_name = "K")]
+        idempotency_key: Option<String>,
+        /// Replace each incremental target, and set its watermark anew
+        #[arg(long)]
+        full_refresh: bool,
+        /// Follow the run to its end, and fail if it does
+        #[arg(long)]
+        wait: bool,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// Start a run for each of a job's cron times in a range, and print their ids
+    Backfill {
+        job: String,
+        /// RFC 3339, or a date or a time in the job's time zone
+        #[arg(long, value_name = "TIME")]
+        from: String,
+        /// The same, and inclusive. A date means the end of that day
+        #[arg(long, value_name = "TIME")]
+        to: String,
+        #[command(flatten)]
+        params: Params,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// List, show, pause, resume and delete jobs
+    Jobs {
+        #[command(subcommand)]
+        command: Option<Jobs>,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// List, show, follow, cancel and retry runs
+    Runs {
+        #[command(subcommand)]
+        command: Option<Runs>,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// List, set and reset watermarks
+    Watermarks {
+        #[command(subcommand)]
+        command: Option<Watermarks>,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// List the workers that are alive
+    Workers {
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// Show who holds each concurrency ID and limited connection, and who waits
+    Locks {
+        #[command(flatten)]
+        remote: Remote,
+    },
+}
+
+impl Command {
+    pub fn is_service(&self) -> bool {
+        matches!(self, Self::Serve { .. } | Self::Scheduler { .. } | Self::Worker { .. })
+    }
+}
+
+#[derive(Args)]
+pub struct Load {
+    /// A path, a pattern in quotes, postgres://..., or a SQLite file
+    pub source: String,
+    /// postgres://..., or a SQLite file
+    pub dest: String,
+    /// The source's table or view
+    #[arg(long, value_name = "T", conflicts_with = "query")]
+    pub table: Option<String>,
+    /// A query to read instead of a table
+    #[arg(long, value_name = "SQL")]
+    pub query: Option<String>,
+    /// Only the rows that meet this condition
+    #[arg(long = "where", value_name = "SQL")]
+    pub filter: Option<String>,
+    /// The target [default: the source's table or file name]
+    #[arg(long, value_name = "T")]
+    pub to_table: Option<String>,
+    /// [default: upsert where a key is known, else append where that is safe]
+    #[arg(long, value_name = "M", value_parser = ["append", "upsert", "replace"], ignore_case = true)]
+    pub mode: Option<String>,
+    /// The columns that identify a row [default: a primary key]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    pub key: Vec<String>,
+    /// Load only what is new by this column
+    #[arg(long, value_name = "COLUMN")]
+    pub incremental: Option<String>,
+    /// Replace the incremental target, and set its watermark anew
+    #[arg(long)]
+    pub full_refresh: bool,
+    /// Any key of a job file's `from` or `to`, such as from.encoding=latin1
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    pub set: Vec<(String, String)>,
+}
+
+#[derive(Subcommand)]
+pub enum Jobs {
+    List,
+    /// Print a job with all that it uses, as a job file
+    Show {
+        job: String,
+        /// [default: the current one]
+        #[arg(long, value_name = "N")]
+        version: Option<i64>,
+    },
+    /// Stop its schedule. Submissions still run
+    Pause {
+        job: String,
+    },
+    /// Go on at its next cron time. Nothing is replayed
+    Resume {
+        job: String,
+    },
+    /// Remove it. Its runs stay
+    Delete {
+        job: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Runs {
+    /// Newest first
+    List(RunsList),
+    /// Its tasks, their attempts, and what they wait for
+    Show { run: i64 },
+    /// Follow it to its end, and fail if it does
+    Watch { run: i64 },
+    /// Print its log, until it has ended
+    Logs { run: i64 },
+    /// Stop it, and the statements that it has under way
+    Cancel {
+        run: i64,
+        /// Wait until it has ended
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Repeat the tasks that did not succeed
+    Retry {
+        run: i64,
+        /// Follow the run to its end, and fail if it does
+        #[arg(long)]
+        wait: bool,
+    },
+}
+
+#[derive(Args, Default)]
+pub struct RunsList {
+    #[arg(long)]
+    pub job: Option<String>,
+    #[arg(long, value_parser = ["waiting", "running", "succeeded", "failed", "cancelled", "timed-out", "skipped", "unknown"])]
+    pub state: Option<String>,
+    /// At most 1000 [default: 20]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
+    pub limit: Option<u32>,
+    /// Go on where an earlier list ended
+    #[arg(long, value_name = "TOKEN")]
+    pub page_token: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Watermarks {
+    List {
+        job: Option<String>,
+    },
+    /// Have the step's next run read from VALUE on
+    #[command(allow_missing_positional = true)]
+    Set {
+        job: String,
+        /// May be left out where the job has one incremental step
+        step: Option<String>,
+        /// A number, or a date or a time in ISO 8601
+        #[arg(allow_negative_numbers = true)]
+        value: String,
+        #[command(flatten)]
+        params: Params,
+    },
+    /// Have the step's next run read from the beginning
+    Reset {
+        job: String,
+        /// May be left out where the job has one incremental step
+        step: Option<String>,
+        #[command(flatten)]
+        params: Params,
+    },
+}
+
+#[derive(Args)]
+pub struct Params {
+    /// A value for {{params.K}}
+    #[arg(long = "param", value_name = "K=V", value_parser = pair)]
+    pub pairs: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Access")]
+pub struct Access {
+    /// The bearer token [default: the one that `serve` keeps in its data folder]
+    #[arg(long, env = "TIDELOAD_TOKEN", hide_env_values = true, global = true)]
+    pub token: Option<String>,
+    /// The data folder of `serve`
+    #[arg(long, env = "TIDELOAD_DATA_DIR", default_value = ".tideload", value_name = "DIR", global = true)]
+    pub data_dir: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Remote {
+    /// The scheduler, or several with commas between
+    #[arg(
+        long,
+        env = "TIDELOAD_SERVER",
+        default_value = "http://127.0.0.1:7433",
+        value_name = "URLS",
+        global = true,
+        help_heading = "Access"
+    )]
+    pub server: String,
+    #[command(flatten)]
+    pub access: Access,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options")]
+pub struct Broker {
+    /// RabbitMQ: amqp://USER:PASSWORD@HOST, or several nodes with commas between
+    #[arg(long, env = "TIDELOAD_AMQP_URL", hide_env_values = true, value_name = "URLS")]
+    pub amqp_url: String,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Scheduler")]
+pub struct Scheduling {
+    /// The one port for gRPC and HTTP
+    #[arg(long, env = "TIDELOAD_LISTEN", default_value = "127.0.0.1:7433", value_name = "ADDRESS", value_parser = address)]
+    pub listen: SocketAddr,
+    /// Listen beyond loopback although the token travels unencrypted
+    #[arg(long, env = "TIDELOAD_PLAINTEXT")]
+    pub plaintext: bool,
+    /// How long a silent worker keeps its tasks
+    #[arg(long, env = "TIDELOAD_LEASE", default_value = "15s", value_name = "DURATION", value_parser = at_least_a_second)]
+    pub lease: Duration,
+    /// How long a run and its log are kept after it has ended
+    #[arg(long, env = "TIDELOAD_RETENTION", default_value = "30d", value_name = "DURATION", value_parser = at_least_a_second)]
+    pub retention: Duration,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Worker")]
+pub struct Working {
+    /// How many tasks at once
+    #[arg(long, env = "TIDELOAD_SLOTS", default_value_t = DEFAULT_SLOTS, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub slots: u16,
+    /// After SIGTERM, how long tasks may go on before they are handed back
+    #[arg(long, env = "TIDELOAD_DRAIN", default_value = "20s", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub drain: Duration,
+}
+
+pub const DEFAULT_SLOTS: u16 = 8;
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("it has no `=`")
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    std::net::ToSocketAddrs::to_socket_addrs(text)
+        .ok()
+        .and_then(|mut all| all.next())
+        .ok_or("write HOST:PORT")
+}
+
+fn at_least_a_second(text: &str) -> Result<Duration, &'static str> {
+    let range = Duration::from_secs(1)..Duration::from_secs(100 * 366 * 86_400);
+    humantime::parse_duration(text)
+        .ok()
+        .filter(|duration| range.contains(duration))
+        .ok_or("write a duration from 1s to 100years")
+}

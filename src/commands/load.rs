@@ -1,0 +1,134 @@
+//! `tideload load`: makes a job of one step from the flags, and runs it.
+
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::{Value, json};
+use tideload_common::definition::{Connection, Job, JobFile, Step, parse_value};
+use tideload_common::location::{self, Location};
+use tideload_proto::SubmitRunRequest;
+
+use crate::cli::Load;
+use crate::failure::{Failure, Result};
+use crate::follow::verdict;
+use crate::local::Local;
+use crate::output::Output;
+
+const NAME: &str = "load";
+
+pub async fn run(load: Load, output: Output) -> Result {
+    let request = SubmitRunRequest {
+        job: NAME.to_owned(),
+        full_refresh: load.full_refresh,
+        ..SubmitRunRequest::default()
+    };
+    verdict(&Local::start(job_file(load)?).await?.run(&request, output, false).await?)
+}
+
+fn job_file(load: Load) -> Result<JobFile> {
+    let here = std::env::current_dir().map_err(Failure::failed)?;
+    let located = location::expand(&load.source, &here)
+        .and_then(|url| Location::parse(&url, Path::new("")))
+        .map_err(Failure::wrong_call)?;
+    let (source, files) = match located {
+        Location::Folder(path) => split_pattern(&path),
+        _ if load.table.is_none() && load.query.is_none() => {
+            return Err(Failure::wrong_call("say what to read from the database, with --table or --query"));
+        }
+        _ => (load.source, None),
+    };
+    let table = load.to_table.or_else(|| default_target(load.table.as_deref(), files.as_deref()));
+    let mut step = json!({
+        "from": { "connection": "source", "table": load.table, "query": load.query, "where": load.filter, "files": files },
+        "to": { "connection": "destination", "table": table, "mode": load.mode.map(|mode| mode.to_lowercase()), "key": load.key },
+    });
+    if let Some(column) = load.incremental {
+        step["from"]["incremental"] = json!({ "column": column });
+    }
+    let mut destination =
+        Connection { url: load.dest, relative_to: Some(here.clone()), ..Connection::default() };
+    for (path, value) in load.set {
+        match path.as_str() {
+            "to.work_schema" => destination.work_schema = Some(value),
+            _ => set(&mut step, &path, value)?,
+        }
+    }
+    if step["to"]["table"].is_null() {
+        return Err(Failure::wrong_call("name the target with --to-table"));
+    }
+    let step: Step = parse_value(&step.to_string()).map_err(|problem| {
+        Failure::wrong_call(format!(
+            "--set: {}",
+            [problem.message].into_iter().chain(problem.help).collect::<Vec<_>>().join("; ")
+        ))
+    })?;
+    if load.full_refresh && step.incremental().is_none() {
+        return Err(Failure::wrong_call(
+            "--full-refresh is for an --incremental load; to replace a table, use --mode replace",
+        ));
+    }
+    // Whoever typed the command is there to try again.
+    let job =
+        Job { ad_hoc: true, retries: Some(0), steps: [(NAME.to_owned(), step)].into(), ..Job::default() };
+    let source = Connection { url: source, relative_to: Some(here), ..Connection::default() };
+    let connections = [("source".to_owned(), source), ("destination".to_owned(), destination)].into();
+    Ok(JobFile { connections, jobs: [(NAME.to_owned(), job)].into(), ..JobFile::default() }.validated()?)
+}
+
+fn is_pattern(name: &str) -> bool {
+    name.contains(['*', '?', '['])
+}
+
+/// The folder, and the files within it. A folder alone stands for the CSV files in it.
+fn split_pattern(path: &Path) -> (String, Option<String>) {
+    let path = if path.is_dir() { path.join("*.csv") } else { path.to_owned() };
+    let parts: Vec<Component> = path.components().collect();
+    let first_pattern = (0..parts.len()).find(|&n| {
+        is_pattern(&parts[n].as_os_str().to_string_lossy()) && !PathBuf::from_iter(&parts[..=n]).exists()
+    });
+    let (folder, files) = parts.split_at(first_pattern.unwrap_or(parts.len().saturating_sub(1)));
+    // The trailing dot keeps a folder named like a database a folder.
+    let folder = PathBuf::from_iter(folder).join(".");
+    (folder.display().to_string(), Some(PathBuf::from_iter(files).display().to_string()))
+}
+
+/// The source table's name without its schema, or the file's without its extension.
+fn default_target(table: Option<&str>, files: Option<&str>) -> Option<String> {
+    if let Some(table) = table {
+        let mut in_quotes = false;
+        let is_dot = |c| {
+            in_quotes ^= c == '"';
+            c == '.' && !in_quotes
+        };
+        return table.split(is_dot).last().map(str::to_owned);
+    }
+    let stem = Path::new(files.filter(|files| !files.contains(['*', '?']))?).file_stem()?.to_string_lossy();
+    Some(if stem.contains(['.', '"']) {
+        format!("\"{}\"", stem.replace('"', "\"\""))
+    } else {
+        stem.into_owned()
+    })
+}
+
+fn set(step: &mut Value, path: &str, value: String) -> Result {
+    if !path.starts_with("from.") && !path.starts_with("to.") {
+        return Err(Failure::wrong_call(format!("--set {path}: a key starts with `from.` or `to.`")));
+    }
+    let place = path.split('.').fold(step, |place, key| {
+        if !place.is_object() {
+            *place = json!({});
+        }
+        &mut place[key]
+    });
+    *place = match value.as_str() {
+        "\\t" | "tab" => "\t".into(),
+        list if list.starts_with('[') => parse_value::<Vec<String>>(list)
+            .map_err(|problem| Failure::wrong_call(format!("--set {path}: {}", problem.message)))?
+            .into(),
+        text if path.ends_with("null_values") => [text].into(),
+        text => serde_json::from_str(text)
+            .ok()
+            .filter(|value: &Value| value.is_boolean() || value.is_u64())
+            .unwrap_or_else(|| text.into()),
+    };
+    Ok(())
+}

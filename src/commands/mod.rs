@@ -1,0 +1,73 @@
+//! From a parsed command line to the code that carries it out.
+
+mod file;
+mod jobs;
+mod load;
+mod remote;
+mod roles;
+mod runs;
+mod status;
+
+use crate::cli::{Cli, Command, Jobs, Runs, Watermarks};
+use crate::failure::Result;
+use crate::output::Output;
+
+pub async fn run(cli: Cli) -> Result {
+    let output = Output { json: cli.json };
+    match cli.command {
+        Command::Load(load) => load::run(load, output).await,
+        Command::Run { file, job, params, full_refresh } => {
+            file::run(&file, job, params, full_refresh, output).await
+        }
+        Command::Check { file } => file::check(&file),
+        Command::Schedule { cron, timezone, after, count } => {
+            file::schedule(&cron, &timezone, after.as_deref(), count)
+        }
+        Command::Serve { file, access, scheduling, working } => {
+            roles::serve(file.as_deref(), &access, &scheduling, &working).await
+        }
+        Command::Scheduler { database_url, broker, token, scheduling } => {
+            roles::scheduler(&database_url, &broker, token, &scheduling).await
+        }
+        Command::Worker { remote, broker, pool, working } => {
+            roles::worker(remote.client()?, &broker, pool, &working).await
+        }
+        Command::Apply { file, prune, dry_run, remote } => {
+            jobs::apply(&remote.client()?, &file, prune, dry_run, output).await
+        }
+        Command::Submit { job, params, idempotency_key, full_refresh, wait, remote } => {
+            let idempotency_key = idempotency_key.unwrap_or_else(|| remote.key_for_failover());
+            let request = tideload_proto::SubmitRunRequest {
+                job,
+                params: params.pairs.into_iter().collect(),
+                idempotency_key,
+                full_refresh,
+            };
+            runs::submit(&remote.client()?, &request, wait, output).await
+        }
+        Command::Backfill { job, from, to, params, remote } => {
+            let params = params.pairs.into_iter().collect();
+            let request = tideload_proto::BackfillRequest {
+                job,
+                from,
+                to,
+                params,
+                idempotency_key: remote.key_for_failover(),
+            };
+            runs::backfill(&remote.client()?, &request, output).await
+        }
+        Command::Jobs { command, remote } => {
+            jobs::run(&remote.client()?, command.unwrap_or(Jobs::List), output).await
+        }
+        Command::Runs { command, remote } => {
+            runs::run(&remote.client()?, command.unwrap_or_else(|| Runs::List(Default::default())), output)
+                .await
+        }
+        Command::Watermarks { command, remote } => {
+            status::watermarks(&remote.client()?, command.unwrap_or(Watermarks::List { job: None }), output)
+                .await
+        }
+        Command::Workers { remote } => status::workers(&remote.client()?, output).await,
+        Command::Locks { remote } => status::locks(&remote.client()?, output).await,
+    }
+}

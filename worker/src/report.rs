@@ -1,0 +1,109 @@
+//! Puts the engine's results into the API's words, and delivers them: one at once, many together.
+
+use tideload_engine::{Attempt, Error, ErrorKind, Outcome};
+use tideload_proto::{self as proto, AttemptReport, Lease, LogLine, ReportRequest};
+use tokio::sync::{mpsc, oneshot};
+use tonic::Status;
+
+use crate::{Worker, persist};
+
+const MOST_AT_ONCE: usize = 100;
+const MAX_MESSAGE_BYTES: usize = 4000;
+
+type Pending = (AttemptReport, oneshot::Sender<bool>);
+
+pub struct Reporter(mpsc::UnboundedSender<Pending>);
+
+impl Reporter {
+    pub fn new() -> (Self, mpsc::UnboundedReceiver<Pending>) {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        (Self(sender), receiver)
+    }
+
+    /// Waits until a scheduler has the report. Says whether the task has succeeded by it.
+    pub async fn report(&self, report: AttemptReport) -> bool {
+        let (sender, has_succeeded) = oneshot::channel();
+        self.0.send((report, sender)).is_ok() && has_succeeded.await == Ok(true)
+    }
+}
+
+/// Returns only if the scheduler refuses the worker.
+pub async fn deliver(worker: &Worker, mut pending: mpsc::UnboundedReceiver<Pending>) -> Status {
+    let mut batch = Vec::new();
+    loop {
+        pending.recv_many(&mut batch, MOST_AT_ONCE).await;
+        let (reports, callers): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
+        let request = &ReportRequest { reports };
+        let reply = match persist(|| {
+            worker.client.dispatch(|mut client| async move { client.report(request.clone()).await })
+        })
+        .await
+        {
+            Ok(reply) => reply,
+            Err(refusal) => return refusal,
+        };
+        for (report, caller) in request.reports.iter().zip(callers) {
+            let _ = caller.send(report.lease.as_ref().is_some_and(|lease| reply.succeeded.contains(lease)));
+        }
+    }
+}
+
+pub fn log(attempt: &Attempt) -> Vec<LogLine> {
+    attempt
+        .log()
+        .into_iter()
+        .map(|(time, message)| LogLine { time: Some(time.into()), step: String::new(), message })
+        .collect()
+}
+
+pub fn of(lease: Lease, result: Result<Option<Outcome>, Error>, attempt: &Attempt) -> AttemptReport {
+    let (outcome, error) = match result {
+        Ok(found) => (found.map(outcome), None),
+        Err(failure) => (None, Some(error(&failure))),
+    };
+    AttemptReport { lease: Some(lease), outcome, error, in_doubt: attempt.in_doubt(), log: log(attempt) }
+}
+
+fn outcome(outcome: Outcome) -> proto::Outcome {
+    let tideload_engine::Counts { read, written, unchanged, superseded, removed } = outcome.counts;
+    proto::Outcome {
+        counts: Some(proto::Counts {
+            read,
+            written,
+            unchanged,
+            superseded,
+            removed,
+            ..proto::Counts::default()
+        }),
+        target: outcome.target,
+        notes: outcome.notes,
+        watermark: outcome.watermark.map(|watermark| proto::WatermarkValue {
+            column: watermark.column,
+            value: watermark.value,
+            bound: watermark.bound,
+            rule: watermark.rule,
+            request_id: watermark.request.map(|id| id.to_string()).unwrap_or_default(),
+        }),
+        row_json: outcome.row.map(|row| serde_json::Value::from(row).to_string()).unwrap_or_default(),
+    }
+}
+
+fn error(error: &Error) -> proto::Error {
+    let kind = match error.kind {
+        ErrorKind::Definition => proto::ErrorKind::Definition,
+        ErrorKind::BadRow => proto::ErrorKind::BadRow,
+        ErrorKind::Refused => proto::ErrorKind::Refused,
+        ErrorKind::Unavailable => proto::ErrorKind::Unavailable,
+        ErrorKind::WatermarkRefused => proto::ErrorKind::WatermarkRefused,
+        ErrorKind::Stopped => proto::ErrorKind::Stopped,
+        ErrorKind::Internal => proto::ErrorKind::Internal,
+    };
+    // A database quotes the offending value whole, however long.
+    let cut = |text: &str| text[..text.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned();
+    proto::Error {
+        kind: kind.into(),
+        message: cut(&error.message),
+        help: cut(error.help.as_deref().unwrap_or_default()),
+        target: error.target.clone().unwrap_or_default(),
+    }
+}
