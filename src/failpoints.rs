@@ -14,8 +14,12 @@ pub fn arm() {
     }
     if let Ok(place) = std::env::var("FREEZE_AT") {
         let once = Once::new();
-        let _ = fail::cfg_callback(place, move || {
-            once.call_once(|| drop(Command::new("kill").args(["-STOP", &id().to_string()]).status()))
-        });
+        let _ = fail::cfg_callback(place, move || once.call_once(freeze));
     }
+}
+
+fn freeze() {
+    let _ = Command::new("kill").args(["-STOP", &id().to_string()]).status();
+    // The signal may go to another thread first, and this one must not run on meanwhile.
+    std::thread::sleep(std::time::Duration::from_millis(500));
 }

@@ -179,5 +179,6 @@ async fn turn(
     for call in batch {
         call.apply(&mut turn).await?;
     }
+    fail::fail_point!("turn");
     turn.commit().await
 }

@@ -1,0 +1,112 @@
+//! A database of a test's own, of either kind, with every value as text.
+
+use std::cell::RefCell;
+
+use postgres::{NoTls, SimpleQueryMessage};
+use rusqlite::types::ValueRef;
+use tempfile::TempDir;
+
+use super::servers::{Postgres, unique};
+
+pub struct Db {
+    pub url: String,
+    connection: Connection,
+}
+
+enum Connection {
+    Postgres(Box<RefCell<postgres::Client>>),
+    Sqlite(rusqlite::Connection, #[expect(dead_code, reason = "kept until the drop")] TempDir),
+}
+
+impl Db {
+    pub fn postgres() -> Self {
+        Self::on(Postgres::shared())
+    }
+
+    pub fn on(server: &Postgres) -> Self {
+        let name = unique("test");
+        Self::at(&server.url("postgres")).run(&format!("create database {name}"));
+        Self::at(&server.url(&name))
+    }
+
+    /// Another connection to a PostgreSQL database.
+    pub fn at(url: &str) -> Self {
+        Self {
+            url: url.to_owned(),
+            connection: Connection::Postgres(Box::new(postgres::Client::connect(url, NoTls).unwrap().into())),
+        }
+    }
+
+    pub fn sqlite() -> Self {
+        let folder = TempDir::new().unwrap();
+        let path = folder.path().join("test.db");
+        let connection = rusqlite::Connection::open(&path).unwrap();
+        connection.execute_batch("pragma user_version = 1; pragma synchronous = off").unwrap();
+        Self { url: path.display().to_string(), connection: Connection::Sqlite(connection, folder) }
+    }
+
+    pub fn is_postgres(&self) -> bool {
+        matches!(self.connection, Connection::Postgres(_))
+    }
+
+    #[track_caller]
+    pub fn run(&self, sql: &str) {
+        match &self.connection {
+            Connection::Postgres(client) => client.borrow_mut().batch_execute(sql).unwrap(),
+            Connection::Sqlite(connection, _) => connection.execute_batch(sql).unwrap(),
+        }
+    }
+
+    /// Each row as its values with `|` between. NULL is `~`.
+    #[track_caller]
+    pub fn rows(&self, sql: &str) -> Vec<String> {
+        match &self.connection {
+            Connection::Postgres(client) => {
+                let row = |message| match message {
+                    SimpleQueryMessage::Row(row) => {
+                        Some((0..row.len()).map(|n| row.get(n).unwrap_or("~")).collect::<Vec<_>>().join("|"))
+                    }
+                    _ => None,
+                };
+                client.borrow_mut().simple_query(sql).unwrap().into_iter().filter_map(row).collect()
+            }
+            Connection::Sqlite(connection, _) => {
+                let text = |value: ValueRef| match value {
+                    ValueRef::Null => "~".to_owned(),
+                    ValueRef::Integer(value) => value.to_string(),
+                    ValueRef::Real(value) => format!("{value:?}"),
+                    ValueRef::Text(bytes) => String::from_utf8_lossy(bytes).into_owned(),
+                    ValueRef::Blob(bytes) => format!("{bytes:?}"),
+                };
+                let mut statement = connection.prepare(sql).unwrap();
+                let width = statement.column_count();
+                let rows = statement.query_map([], |row| {
+                    Ok((0..width).map(|n| text(row.get_ref_unwrap(n))).collect::<Vec<_>>().join("|"))
+                });
+                rows.unwrap().map(Result::unwrap).collect()
+            }
+        }
+    }
+
+    /// All rows on one line, with a space between.
+    #[track_caller]
+    pub fn line(&self, sql: &str) -> String {
+        self.rows(sql).join(" ")
+    }
+
+    pub fn tables(&self) -> Vec<String> {
+        self.rows(match self.is_postgres() {
+            true => "select relname from pg_class join pg_namespace n on n.oid = relnamespace where relkind = 'r' and nspname not in ('pg_catalog', 'information_schema') order by 1",
+            false => "select name from sqlite_schema where type = 'table' order by 1",
+        })
+    }
+
+    pub fn has(&self, table: &str) -> bool {
+        self.tables().iter().any(|name| name == table)
+    }
+
+    /// A PostgreSQL table's column types, in order.
+    pub fn types(&self, table: &str) -> Vec<String> {
+        self.rows(&format!("select format_type(atttypid, atttypmod) from pg_attribute where attrelid = '{table}'::regclass and attnum > 0 and not attisdropped order by attnum"))
+    }
+}
