@@ -8,9 +8,11 @@ import os
 import statistics
 import sys
 import time
+import warnings
 from multiprocessing.synchronize import Barrier
 
 from celery import Celery
+from celery.signals import worker_process_init
 from harness import until
 
 RUNS, CALLERS, PAUSE = (int(word) for word in sys.argv[1:])
@@ -21,11 +23,19 @@ app.conf.update(
     task_acks_late=True,
     task_ignore_result="BACKEND" not in os.environ,
     task_track_started="BACKEND" in os.environ,
-    database_engine_options={"pool_size": 2},
     worker_prefetch_multiplier=64,
 )
 # Each task's start, and its delay. The worker inherits both.
 starts, delays = multiprocessing.RawArray("d", RUNS + 1), multiprocessing.RawArray("d", RUNS + 1)
+
+
+def keep_connections(**_: object) -> None:
+    """Otherwise Celery opens a new connection for each state that it records."""
+    if "BACKEND" in os.environ:
+        app.backend.session_manager.forked = True
+
+
+worker_process_init.connect(keep_connections)
 
 
 def record(number: int, called_at: float) -> None:
@@ -37,6 +47,7 @@ empty = app.task(record, name="empty")
 
 
 def work() -> None:
+    warnings.simplefilter("ignore")
     pool = ["--pool", "prefork", "--concurrency", "2"] if "BACKEND" in os.environ else ["--pool", "solo"]
     quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel", "ERROR"]
     app.worker_main(["--quiet", "worker", *pool, *quiet])
@@ -63,8 +74,9 @@ def main() -> None:
     start = time.time()
     ready.wait()
     until(lambda: all(starts), pause=0.25)
-    print(RUNS / (max(starts) - start), 1000 * statistics.median(delays[:RUNS]))
     worker.terminate()
+    worker.join()
+    print(RUNS / (max(starts) - start), 1000 * statistics.median(delays[:RUNS]))
 
 
 if __name__ == "__main__":

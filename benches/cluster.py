@@ -13,12 +13,15 @@ from statistics import median
 
 from harness import ROOT, TIDELOAD, folder, free_port, sql, until
 
-SLOTS = 32
+SLOTS = 128
 EMPTY = {"s": {"sleep": "0s"}}
 JOBS = {
     "empty": {"concurrency_id": "", "steps": EMPTY},
     "serial": {"concurrency_id": "lane-{{params.lane}}", "steps": EMPTY},
-    "statement": {"concurrency_id": "", "steps": {"s": {"connection": "db", "sql": "insert into t values ({{run.id}})"}}},
+    "statement": {
+        "concurrency_id": "",
+        "steps": {"s": {"connection": "db", "sql": "insert into t values ({{run.id}})"}},
+    },
     "stuck": {"pool": "nobody", "steps": EMPTY},
 }
 
@@ -30,10 +33,14 @@ class Cluster:
     scheduler_pid: int = 0
 
     def call(self, *words: str) -> str:
-        return subprocess.check_output([TIDELOAD, *words], env=self.environment, text=True, stderr=subprocess.DEVNULL)
+        return subprocess.check_output(
+            [TIDELOAD, *words], env=self.environment, text=True, stderr=subprocess.DEVNULL
+        )
 
     def store(self, *statements: str) -> str:
-        return sql(self.environment["TIDELOAD_DATABASE_URL"], "set search_path = tideload_scheduler", *statements)
+        return sql(
+            self.environment["TIDELOAD_DATABASE_URL"], "set search_path = tideload_scheduler", *statements
+        )
 
     def apply(self, jobs: object) -> None:
         file = self.home / "jobs.json"
@@ -42,16 +49,22 @@ class Cluster:
 
     def executions(self) -> dict[str, float]:
         """When the worker logged each run's task as done. An empty task is done as soon as it starts."""
-        lines = re.findall(r"^(\S+) +INFO done.* run=(\d+)", (self.home / "worker.log").read_text(), re.MULTILINE)
+        lines = re.findall(
+            r"^(\S+) +INFO done.* run=(\d+)", (self.home / "worker.log").read_text(), re.MULTILINE
+        )
         return {run: datetime.fromisoformat(time).timestamp() for time, run in lines}
 
-    def submit(self, job: str, runs: int, callers: int, pause: int = 0, lanes: int = 0) -> tuple[float, float]:
+    def submit(
+        self, job: str, runs: int, callers: int, pause: int = 0, lanes: int = 0
+    ) -> tuple[float, float]:
         """Runs a second, and the median milliseconds from a call to its task's start."""
-        command = [str(word) for word in (ROOT / "target/release/examples/callers", job, runs, callers, pause, lanes)]
+        command = [str(word) for word in (ROOT / "target/release/callers", job, runs, callers, pause, lanes)]
         lines = subprocess.check_output(command, env=self.environment, text=True).splitlines()
         calls = {run: int(micros) / 1e6 for run, micros in map(str.split, lines)}
         end, executed = calls.pop("end"), self.executions()
-        return runs / (end - min(calls.values())), 1000 * median(executed[run] - at for run, at in calls.items())
+        return runs / (end - min(calls.values())), 1000 * median(
+            executed[run] - at for run, at in calls.items()
+        )
 
     def cpu_seconds(self) -> float:
         threads = Path(f"/proc/{self.scheduler_pid}/task").glob("*/schedstat")
@@ -67,8 +80,19 @@ def cluster(server: str, broker: str) -> Iterator[Cluster]:
     sql(server, "create database store", "create database work")
     sql(f"{server}/work", "create table t (run bigint)")
     address = f"127.0.0.1:{free_port()}"
-    settings = {"DATABASE_URL": f"{server}/store", "AMQP_URL": broker, "LISTEN": address, "SERVER": address, "TOKEN": "bench", "SLOTS": str(SLOTS)}
-    environment = os.environ | {f"TIDELOAD_{name}": value for name, value in settings.items()} | {"DB": f"{server}/work"}
+    settings = {
+        "DATABASE_URL": f"{server}/store",
+        "AMQP_URL": broker,
+        "LISTEN": address,
+        "SERVER": address,
+        "TOKEN": "bench",
+        "SLOTS": str(SLOTS),
+    }
+    environment = (
+        os.environ
+        | {f"TIDELOAD_{name}": value for name, value in settings.items()}
+        | {"DB": f"{server}/work"}
+    )
     with folder() as home, ExitStack() as processes:
         started = Cluster(home, environment)
         for role in ["worker", "scheduler"]:
@@ -76,7 +100,9 @@ def cluster(server: str, broker: str) -> Iterator[Cluster]:
             process = processes.enter_context(subprocess.Popen([TIDELOAD, role], env=environment, stderr=log))
             processes.callback(process.kill)
             started.scheduler_pid = process.pid
-        until(lambda: subprocess.run([TIDELOAD, "jobs"], env=environment, capture_output=True).returncode == 0)
+        until(
+            lambda: subprocess.run([TIDELOAD, "jobs"], env=environment, capture_output=True).returncode == 0
+        )
         started.apply(JOBS)
         started.call("submit", "empty", "--wait")
         yield started

@@ -43,7 +43,9 @@ def folder() -> Iterator[Path]:
 @contextmanager
 def server(*args: object) -> Iterator[None]:
     command = [str(arg) for arg in (ROOT / "scripts/server", *args)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ):
         yield
 
 
@@ -52,7 +54,10 @@ def postgres() -> Iterator[str]:
     """Gives the server's URL, with no database."""
     port = free_port()
     url = f"postgresql://postgres@127.0.0.1:{port}"
-    with folder() as home, server("postgres", home, port, "-c", "shared_buffers=1GB", "-c", "max_wal_size=8GB"):
+    with (
+        folder() as home,
+        server("postgres", home, port, "-c", "shared_buffers=1GB", "-c", "max_wal_size=8GB"),
+    ):
         until(lambda: subprocess.run(["psql", url, "-c", ""], capture_output=True).returncode == 0)
         yield url
 
@@ -69,7 +74,9 @@ def rabbitmq() -> Iterator[str]:
 
 def sql(url: str, *statements: str) -> str:
     commands = [word for statement in statements for word in ("-c", statement)]
-    return subprocess.check_output(["psql", url, "-qAt", "-v", "ON_ERROR_STOP=1", *commands], text=True).strip()
+    return subprocess.check_output(
+        ["psql", url, "-qAt", "-v", "ON_ERROR_STOP=1", *commands], text=True
+    ).strip()
 
 
 def measure(command: Sequence[str]) -> tuple[float, float]:

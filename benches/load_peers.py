@@ -29,7 +29,9 @@ def with_dlt(source: str, target: str) -> None:
     if source.endswith(".csv"):
         rows = pyarrow.csv.open_csv(source, read_options=pyarrow.csv.ReadOptions(block_size=16 << 20))
     else:
-        rows = sql_table(source, "lineitem", backend="connectorx", backend_kwargs={"return_type": "arrow_stream"})
+        rows = sql_table(
+            source, "lineitem", backend="connectorx", backend_kwargs={"return_type": "arrow_stream"}
+        )
     with tempfile.TemporaryDirectory() as state:
         destination = dlt.destinations.postgres(target)
         pipeline = dlt.pipeline("bench", pipelines_dir=state, destination=destination, dataset_name="public")

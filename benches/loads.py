@@ -32,7 +32,11 @@ def library(name: str) -> Callable[[str, str], list[str]]:
 
 def sling(source: str, target: str) -> list[str]:
     binary = next(Path(sysconfig.get_path("purelib")).glob("sling_linux_amd64/bin/sling*"))
-    origin = [f"file://{source}"] if source.endswith(".csv") else ["public.lineitem", "--src-conn", f"{source}?sslmode=disable"]
+    origin = (
+        [f"file://{source}"]
+        if source.endswith(".csv")
+        else ["public.lineitem", "--src-conn", f"{source}?sslmode=disable"]
+    )
     goal = ["--tgt-conn", f"{target}?sslmode=disable", "--tgt-object", "public.lineitem"]
     return [str(binary), "run", "--src-stream", *origin, *goal, "--mode", "full-refresh"]
 
@@ -45,7 +49,13 @@ def psql(source: str, target: str) -> list[str]:
     return ["sh", "-c", f"{read} | {write}"]
 
 
-TOOLS = {"Tideload": tideload, "DuckDB": library("duckdb"), "dlt": library("dlt"), "Sling": sling, "psql": psql}
+TOOLS = {
+    "Tideload": tideload,
+    "DuckDB": library("duckdb"),
+    "dlt": library("dlt"),
+    "Sling": sling,
+    "psql": psql,
+}
 
 
 def make_data() -> tuple[str, str]:
@@ -65,12 +75,19 @@ def compare(server: str, source: str, expected: str, tools: list[str]) -> list[s
     for _ in range(ROUNDS):
         for tool, timed in results.items():
             if not timed or timed[0][0] < SLOW_SECONDS:
-                sql(server, "drop database if exists target with (force)", "create database target", "checkpoint")
+                sql(
+                    server,
+                    "drop database if exists target with (force)",
+                    "create database target",
+                    "checkpoint",
+                )
                 timed.append(measure(TOOLS[tool](source, f"{server}/target")))
                 if (found := sql(f"{server}/target", CHECK)) != expected:
                     raise RuntimeError(f"{tool} loaded {found}, not {expected}")
     medians = {tool: statistics.median(seconds for seconds, _ in timed) for tool, timed in results.items()}
-    cells = [f"{medians[tool]:.3g} s, {max(peak for _, peak in timed):.0f} MB" for tool, timed in results.items()]
+    cells = [
+        f"{medians[tool]:.3g} s, {max(peak for _, peak in timed):.0f} MB" for tool, timed in results.items()
+    ]
     return cells + [f"{medians['DuckDB'] / medians['Tideload']:.2f}x"]
 
 

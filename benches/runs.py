@@ -37,8 +37,13 @@ def row(name: str, system: System, runs: int = RUNS) -> list[str]:
 def our_rows(ours: Cluster, suffix: str = "") -> list[list[str]]:
     return [
         row(f"Tideload, every run recorded{suffix}", lambda *load: ours.submit("empty", *load)),
-        row(f"Tideload, over 100 concurrency IDs{suffix}", lambda *load: ours.submit("serial", *load, lanes=100)),
-        row(f"Tideload, one statement each{suffix}", lambda *load: ours.submit("statement", *load), RUNS // 2),
+        row(
+            f"Tideload, over 100 concurrency IDs{suffix}",
+            lambda *load: ours.submit("serial", *load, lanes=100),
+        ),
+        row(
+            f"Tideload, one statement each{suffix}", lambda *load: ours.submit("statement", *load), RUNS // 2
+        ),
     ]
 
 
@@ -61,8 +66,18 @@ def schedule(ours: Cluster, cron: Callable[[int], str]) -> None:
 
 
 def scale_rows(ours: Cluster) -> list[list[str]]:
-    lists = [[], ["--job", "serial"], ["--state", "failed"], ["--job", "stuck", "--state", "running"], ["--job", "empty", "--state", "waiting"]]
-    listing = [[f"{name}={value}" for name, value in ours.environment.items() if name.startswith("TIDELOAD_")] + [TIDELOAD, "runs", "list", *flags] for flags in lists]
+    lists = [
+        [],
+        ["--job", "serial"],
+        ["--state", "failed"],
+        ["--job", "stuck", "--state", "running"],
+        ["--job", "empty", "--state", "waiting"],
+    ]
+    listing = [
+        [f"{name}={value}" for name, value in ours.environment.items() if name.startswith("TIDELOAD_")]
+        + [TIDELOAD, "runs", "list", *flags]
+        for flags in lists
+    ]
     slowest = max(median(measure(["env", *command])[0] for _ in range(5)) for command in listing)
 
     schedule(ours, lambda n: f"{n % 60} 3 29 2 *")
@@ -80,7 +95,10 @@ def scale_rows(ours: Cluster) -> list[list[str]]:
     return [
         ["`runs list` with that history, the slowest of five filters", f"{1000 * slowest:.0f} ms"],
         ["100,000 schedules, none due: the scheduler's share of a core", f"{100 * idle:.2f}%"],
-        ["100,000 hourly schedules: from due to started, 99th percentile", f"{1000 * quantiles(delays, n=100)[98]:.0f} ms"],
+        [
+            "100,000 hourly schedules: from due to started, 99th percentile",
+            f"{1000 * quantiles(delays, n=100)[98]:.0f} ms",
+        ],
         ["The scheduler's peak memory through all of this", f"{ours.peak_memory():.0f} MB"],
     ]
 
@@ -94,7 +112,13 @@ def main(wanted: list[str]) -> None:
             celery = [sys.executable, str(ROOT / "benches/celery_peer.py")]
             backend = f"db+{server.replace('postgresql', 'postgresql+psycopg2')}/celery"
             rows.append(row("Celery, keeping no record", peer(celery, [], BROKER=broker)))
-            rows.append(row("Celery, recording state in PostgreSQL", peer(celery, [], BROKER=broker, BACKEND=backend), RUNS // 5))
+            rows.append(
+                row(
+                    "Celery, recording state in PostgreSQL",
+                    peer(celery, [], BROKER=broker, BACKEND=backend),
+                    RUNS // 5,
+                )
+            )
         if "graphile" in wanted:
             graphile = ["node", str(ROOT / "benches/graphile/bench.js"), f"{server}/graphile"]
             rows.append(row("Graphile Worker, which deletes a finished job", peer(graphile, ["0"])))

@@ -57,7 +57,10 @@ impl Engine {
         };
         match step.action().ok_or_else(|| Error::internal("a step has no action"))? {
             Action::Sleep(duration) => {
-                tokio::time::sleep(duration).await;
+                // Even a timer of zero waits for the next millisecond.
+                if !duration.is_zero() {
+                    tokio::time::sleep(duration).await;
+                }
                 Ok(Outcome::default())
             }
             Action::Sql { connection, sql, transaction } => {

@@ -1,8 +1,8 @@
 """Submits a run and follows it, with nothing but code generated from proto/.
 
-    pip install grpcio grpcio-tools
-    python -m grpc_tools.protoc -I proto --python_out=OUT --grpc_python_out=OUT proto/tideload/v1/*.proto
-    PYTHONPATH=OUT TIDELOAD_TOKEN=... python examples/python/submit.py JOB [NAME=VALUE]...
+pip install grpcio grpcio-tools
+python -m grpc_tools.protoc -I proto --python_out=OUT --grpc_python_out=OUT proto/tideload/v1/*.proto
+PYTHONPATH=OUT TIDELOAD_TOKEN=... python examples/python/submit.py JOB [NAME=VALUE]...
 """
 
 import os

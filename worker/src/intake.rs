@@ -67,7 +67,8 @@ async fn receive(
     drop(holding(consumer, FULL_FOR, worker.slots.acquire()).await);
     let consumer = match consumer {
         Some(consumer) => consumer,
-        None => consumer.insert(queue.consume(&worker.settings.pool, worker.settings.slots).await?),
+        // Twice the slots, so that the next messages arrive while these are claimed.
+        None => consumer.insert(queue.consume(&worker.settings.pool, 2 * worker.settings.slots).await?),
     };
     consumer.next(&|| worker.slots.available_permits()).await
 }

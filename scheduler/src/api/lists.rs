@@ -60,7 +60,9 @@ pub async fn runs(shared: &Shared, request: ListRunsRequest) -> Result<ListRunsR
         state => format!(" and state = '{}' and state <> 'succeeded'", state.in_words()),
     };
     if !request.job.is_empty() {
-        filter.push_str(" and job = $3");
+        // A job can have any number of runs that succeeded, so for another state the state's index is the one to read.
+        let is_by_state = !matches!(request.state(), RunState::Unspecified | RunState::Succeeded);
+        filter.push_str(if is_by_state { " and job || '' = $3" } else { " and job = $3" });
         params.push(text(&request.job)?.into());
     }
     let sql = format!("select body from runs where id < $1{filter} order by id desc limit $2");

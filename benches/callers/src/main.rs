@@ -12,7 +12,7 @@ use tonic::Status;
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args: Vec<String> = std::env::args().collect();
     let [_, job, runs, callers, pause, lanes] = &args[..] else {
-        return Err("see the top of callers.rs".into());
+        return Err("usage: callers JOB RUNS CALLERS PAUSE_MILLIS LANES".into());
     };
     let (runs, callers, pause, lanes): (u32, u32, u64, u32) =
         (runs.parse()?, callers.parse()?, pause.parse()?, lanes.parse()?);
