@@ -53,10 +53,10 @@ def server(*args: object) -> Iterator[None]:
 def postgres() -> Iterator[str]:
     """Gives the server's URL, with no database."""
     port = free_port()
-    url = f"postgresql://postgres@127.0.0.1:{port}"
+    url = f"postgresql://postgres:unchecked@127.0.0.1:{port}"
     with (
         folder() as home,
-        server("postgres", home, port, "-c", "shared_buffers=1GB", "-c", "max_wal_size=8GB"),
+        server("postgres", home, port, "-c", "shared_buffers=1GB", "-c", "max_wal_size=8GB", "-c", "max_connections=200"),
     ):
         until(lambda: subprocess.run(["psql", url, "-c", ""], capture_output=True).returncode == 0)
         yield url

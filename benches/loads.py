@@ -77,7 +77,7 @@ def compare(server: str, source: str, expected: str, tools: list[str]) -> list[s
             if not timed or timed[0][0] < SLOW_SECONDS:
                 sql(
                     server,
-                    "drop database if exists target with (force)",
+                    "drop database target with (force)",
                     "create database target",
                     "checkpoint",
                 )
@@ -96,6 +96,7 @@ def main(wanted: list[str]) -> None:
     tools = [tool for tool in TOOLS if not wanted or tool.lower() in [*wanted, "tideload", "duckdb"]]
     large, small = make_data()
     with postgres() as server:
+        sql(server, "create database target")
         expected = {}
         for name, file in [("large", large), ("small", small)]:
             sql(server, f"create database {name}")
