@@ -37,6 +37,19 @@ pub enum Command {
     },
     /// Validate a job file
     Check { file: PathBuf },
+    /// Show a database's tables, with their columns, keys and likely watermarks
+    Discover {
+        /// postgres://..., mysql://..., odbc:..., or a SQLite file
+        source: String,
+        /// Such as 'sales.*', and exclusions such as '!*_tmp' [default: every table]
+        patterns: Vec<String>,
+        /// Print a job file that loads these tables
+        #[arg(long)]
+        emit_job: bool,
+        /// That job's destination
+        #[arg(long, value_name = "DEST", default_value = "warehouse.db", requires = "emit_job")]
+        to: String,
+    },
     /// Print the next times of a cron expression
     Schedule {
         cron: String,
@@ -148,6 +161,13 @@ pub enum Command {
         #[command(flatten)]
         remote: Remote,
     },
+    /// List the stored connections, and have a worker try them
+    Connections {
+        #[command(subcommand)]
+        command: Option<Connections>,
+        #[command(flatten)]
+        remote: Remote,
+    },
     /// List the workers that are alive
     Workers {
         #[command(flatten)]
@@ -168,13 +188,13 @@ impl Command {
 
 #[derive(Args)]
 pub struct Load {
-    /// A path, a pattern in quotes, postgres://..., or a SQLite file
+    /// A path, a pattern in quotes, postgres://..., mysql://..., odbc:..., or a SQLite file
     pub source: String,
-    /// postgres://..., or a SQLite file
+    /// A database, a file, or a folder for a CSV file of each table
     pub dest: String,
-    /// The source's table or view
+    /// The source's table or view, or a pattern such as 'sales.*'. Give it again for more, or for '!exclusions'
     #[arg(long, value_name = "T", conflicts_with = "query")]
-    pub table: Option<String>,
+    pub table: Vec<String>,
     /// A query to read instead of a table
     #[arg(long, value_name = "SQL")]
     pub query: Option<String>,
@@ -185,7 +205,7 @@ pub struct Load {
     #[arg(long, value_name = "T")]
     pub to_table: Option<String>,
     /// [default: upsert where a key is known, else append where that is safe]
-    #[arg(long, value_name = "M", value_parser = ["append", "upsert", "replace"], ignore_case = true)]
+    #[arg(long, value_name = "M", value_parser = ["append", "upsert", "update", "delete", "replace"], ignore_case = true)]
     pub mode: Option<String>,
     /// The columns that identify a row [default: a primary key]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
@@ -196,7 +216,7 @@ pub struct Load {
     /// Replace the incremental target, and set its watermark anew
     #[arg(long)]
     pub full_refresh: bool,
-    /// Any key of a job file's `from` or `to`, such as from.encoding=latin1
+    /// Any key of a job file's step, such as from.encoding=latin1 or exclude=[ssn]
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     pub set: Vec<(String, String)>,
 }
@@ -237,7 +257,11 @@ pub enum Runs {
     Logs { run: i64 },
     /// Stop it, and the statements that it has under way
     Cancel {
-        run: i64,
+        #[arg(required_unless_present = "job")]
+        run: Option<i64>,
+        /// Instead of one run, all of this job's that have not ended
+        #[arg(long, conflicts_with_all = ["run", "wait"])]
+        job: Option<String>,
         /// Wait until it has ended
         #[arg(long)]
         wait: bool,
@@ -280,7 +304,7 @@ pub enum Watermarks {
         #[arg(allow_negative_numbers = true)]
         value: String,
         #[command(flatten)]
-        params: Params,
+        scope: Scope,
     },
     /// Have the step's next run read from the beginning
     Reset {
@@ -288,8 +312,28 @@ pub enum Watermarks {
         /// May be left out where the job has one incremental step
         step: Option<String>,
         #[command(flatten)]
-        params: Params,
+        scope: Scope,
     },
+}
+
+#[derive(Subcommand)]
+pub enum Connections {
+    List,
+    /// Have a worker open one, or all that are active
+    Test {
+        name: Option<String>,
+        #[arg(long, default_value = DEFAULT_POOL, value_name = "NAME")]
+        pool: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Scope {
+    /// In a step that has many
+    #[arg(long, value_name = "T")]
+    pub table: Option<String>,
+    #[command(flatten)]
+    pub params: Params,
 }
 
 #[derive(Args)]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::{Stream, TryStreamExt};
 use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressStyle};
 use tideload_common::backoff::Reconnect;
-use tideload_proto::{Client, Run, RunId, RunState, Task, TaskState};
+use tideload_proto::{Client, Run, RunId, RunState, Task, TaskState, task_name};
 use tonic::Status;
 
 use crate::failure::{Failure, Result};
@@ -52,8 +52,9 @@ where
 pub struct Follower {
     /// Where the closing lines go.
     say: fn(String),
-    /// Whether lines name their step, and the run gets one of its own.
+    /// Whether lines name their step.
     is_job: bool,
+    closes: bool,
     bars: MultiProgress,
     running: HashMap<u32, ProgressBar>,
     /// The tasks, and their attempts, whose end has been told.
@@ -64,12 +65,23 @@ impl Follower {
     /// The closing lines are the result, unless JSON is.
     pub fn new(output: Output, is_job: bool) -> Self {
         let say = if output.json { output::tell } else { output::print };
-        Self { say, is_job, bars: MultiProgress::new(), running: HashMap::new(), told: HashSet::new() }
+        Self {
+            say,
+            is_job,
+            closes: is_job,
+            bars: MultiProgress::new(),
+            running: HashMap::new(),
+            told: HashSet::new(),
+        }
     }
 
     /// For a command whose result is something else.
     pub fn aside() -> Self {
         Self::new(Output { json: true }, true)
+    }
+
+    pub fn without_closing_line(self) -> Self {
+        Self { closes: false, ..self }
     }
 
     /// Gives the run as it ended.
@@ -83,14 +95,16 @@ impl Follower {
             }
         })
         .await?;
-        if self.is_job {
+        let steps = last.tasks.iter().filter(|task| !task.notification).count();
+        if self.closes || steps > 1 || last.state() == RunState::TimedOut {
             (self.say)(closing_line(&last));
         }
         Ok(last)
     }
 
     fn update(&mut self, task: &Task) {
-        let name = if self.is_job { format!("{}: ", task.step) } else { String::new() };
+        let name = task_name(if self.is_job { &task.step } else { "" }, &task.tables);
+        let name = if name.is_empty() { name } else { format!("{}: ", name.trim_start_matches('/')) };
         let is_over = task.state().has_ended();
         if task.state() == TaskState::Running {
             self.draw(task, &name);
@@ -105,7 +119,11 @@ impl Follower {
         if is_over && self.told.insert((task.number, None)) {
             self.bars.suspend(|| {
                 details(task, &name).into_iter().for_each(output::tell);
-                if task.outcome.is_some() || self.is_job {
+                for table in task.outcome.iter().flat_map(|outcome| &outcome.tables) {
+                    (self.say)(format!("  {} -> {}", table.summary(), table.target));
+                }
+                if !name.is_empty() || task.outcome.as_ref().is_some_and(|outcome| !outcome.target.is_empty())
+                {
                     (self.say)(format!("{name}{}", task_line(task)));
                 }
             });
@@ -153,7 +171,7 @@ pub fn task_line(task: &Task) -> String {
 /// A task's notes and watermark, or its error.
 pub fn details(task: &Task, name: &str) -> Vec<String> {
     let mut lines = Vec::new();
-    if let Some(outcome) = &task.outcome {
+    for outcome in task.outcome.iter().flat_map(|outcome| outcome.tables.iter().chain([outcome])) {
         lines.extend(outcome.notes.iter().map(|note| format!("{name}note: {note}")));
         lines.extend(outcome.watermark.iter().filter(|watermark| !watermark.value.is_empty()).map(
             |watermark| {

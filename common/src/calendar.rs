@@ -168,7 +168,7 @@ pub fn instant(text: &str, zone: Tz) -> Result<DateTime<Utc>, String> {
 /// Spells crontab's days (0 and 7 are Sunday) as names, since the `cron` crate counts from 1.
 fn weekday_names(field: &str) -> Option<String> {
     let number = |day: &str| {
-        let named = || DAYS.iter().position(|name| day.to_uppercase().starts_with(name));
+        let named = || day.parse::<chrono::Weekday>().ok().map(|day| day.num_days_from_sunday() as usize);
         day.parse().ok().filter(|&day| day <= 7).or_else(named)
     };
     let mut days = BTreeSet::new();

@@ -19,15 +19,12 @@ pub struct TaskSpec {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
-    Step {
-        step: Box<Step>,
-        progress: ProgressSpec,
-    },
+    /// One step, or for tables that commit together a step for each.
+    Steps(Vec<(Step, ProgressSpec)>),
+    /// See whether a connection can be opened.
+    Test { connection: String },
     /// Tell a webhook how a run ended.
-    Notify {
-        connection: String,
-        body: serde_json::Value,
-    },
+    Notify { connection: String, body: serde_json::Value },
 }
 
 /// How an incremental step finds and treats its watermark.
@@ -36,7 +33,10 @@ pub struct ProgressSpec {
     /// Whose watermark it is: the job, the step and the parameters that it uses. `None` for a load
     /// from the command line, whose watermark belongs to its source and target.
     pub owner: Option<String>,
-    pub full_refresh: bool,
+    /// With `--full-refresh`, a name for the run that no other has.
+    pub refresh: Option<String>,
+    /// The step's table, where it has many. A column that the step excludes need not be in each.
+    pub table: Option<String>,
     pub request: Option<WatermarkRequest>,
 }
 

@@ -7,6 +7,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
+use crate::error::{Error, ErrorKind};
+
 const MAX_LOG_LINES: usize = 200;
 const MAX_LOG_LINE_BYTES: usize = 2000;
 
@@ -43,6 +45,22 @@ impl Attempt {
 
     pub(crate) fn set_in_doubt(&self, in_doubt: bool) {
         self.in_doubt.store(in_doubt, SeqCst);
+    }
+
+    /// The error for an attempt that finds itself fenced. It cannot know what its successor has done.
+    pub(crate) fn overtaken(&self) -> Error {
+        self.set_in_doubt(true);
+        Error::new(ErrorKind::Stopped, "a later attempt has taken this task over")
+    }
+
+    /// Its name on a server.
+    pub(crate) fn tag(&self) -> String {
+        self.tag_of(self.number)
+    }
+
+    /// The name of the task's attempt `number`.
+    pub(crate) fn tag_of(&self, number: u32) -> String {
+        format!("{}_{number}", self.task.simple())
     }
 
     pub fn progress(&self) -> Progress {

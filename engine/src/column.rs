@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use tideload_common::suggest;
 
 use crate::error::{Error, Result};
@@ -9,7 +10,8 @@ use crate::error::{Error, Result};
 /// Digits after the second's point that a time holds unless its type says fewer.
 pub const MICROSECONDS: u8 = 6;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Kind {
     Boolean,
     /// Of 16, 32 or 64 bits.
@@ -41,6 +43,28 @@ impl Kind {
 
     pub fn is_number(self) -> bool {
         matches!(self, Self::Integer(_) | Self::Real | Self::Double | Self::Decimal(_))
+    }
+
+    /// Whether every value of `other` fits.
+    pub fn holds(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Text(None) | Self::Any, _)
+            | (Self::Decimal(None), Self::Decimal(_) | Self::Integer(_)) => true,
+            (Self::Double, Self::Real | Self::Integer(..=32)) | (Self::Timestamp(_), Self::Date) => true,
+            (Self::Text(Some(wide)), Self::Text(Some(narrow))) => wide >= narrow,
+            (Self::Integer(wide), Self::Integer(narrow))
+            | (Self::Time(wide), Self::Time(narrow))
+            | (Self::Timestamp(wide), Self::Timestamp(narrow))
+            | (Self::Instant(wide), Self::Instant(narrow)) => wide >= narrow,
+            (Self::Decimal(Some((precision, scale))), Self::Decimal(Some((digits, decimals)))) => {
+                scale >= decimals
+                    && i32::from(precision) - i32::from(scale) >= i32::from(digits) - i32::from(decimals)
+            }
+            (Self::Decimal(_), Self::Integer(bits)) => {
+                self.holds(Self::Decimal(Some(((1u64 << (bits - 1)).ilog10() as u16 + 1, 0))))
+            }
+            _ => self == other,
+        }
     }
 
     pub fn has_date(self) -> bool {
@@ -92,6 +116,8 @@ pub struct Native {
     pub built_in: bool,
     /// Quoted, where it is not the default.
     pub collation: Option<String>,
+    /// A type that was defined in this database: its name, and the statement that defines it elsewhere.
+    pub custom: Option<(String, String)>,
 }
 
 impl Column {

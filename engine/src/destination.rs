@@ -10,33 +10,77 @@ use crate::incremental::{Advance, Watermark};
 use crate::outcome::Outcome;
 use crate::plan::Plan;
 
-/// The table that a load writes, which may not exist yet.
+/// The table or file that a load writes, which may not exist yet.
 #[derive(Clone, Debug, Default)]
 pub struct Target {
-    /// For people, and for telling targets of one destination apart.
+    /// For people.
     pub name: String,
+    /// Tells it from the destination's other targets, the same in every run.
+    pub key: String,
     /// The schema, where the database has them.
     pub schema: Option<String>,
     pub table: String,
     pub exists: bool,
-    /// Equal to a source's `identity` if they are one table.
+    /// A table's is equal to a source's if they are one. A file's is its path.
     pub identity: Option<String>,
+    /// Changes when the table is made anew, and perhaps at other times.
+    pub incarnation: String,
+    /// None where it takes whatever comes.
     pub columns: Vec<Column>,
     /// As indexes into `columns`, like the following.
     pub primary_key: Vec<usize>,
     /// The column sets that an index keeps unique, the primary key among them.
     pub unique: Vec<Vec<usize>>,
+    /// The columns of every index.
+    pub indexed: Vec<Vec<usize>>,
     /// Columns that the database computes.
     pub generated: Vec<usize>,
-    /// Columns that number their rows, each with its sequence.
+    /// Columns that number their rows, each with its sequence if it has one.
     pub numbered: Vec<(usize, String)>,
 }
 
-/// What a commit records besides the staged rows.
-pub struct Commit {
+impl Target {
+    pub fn named(schema: Option<String>, table: String, name: String) -> Self {
+        Self { key: name.clone(), name, schema, table, ..Self::default() }
+    }
+
+    /// The key of the memo that names the last run to refresh it.
+    pub fn refresh_memo(&self) -> String {
+        format!("refresh of {}", self.key)
+    }
+
+    pub fn has_columns(&self) -> bool {
+        !self.columns.is_empty()
+    }
+
+    /// Notes an index on `columns`.
+    pub fn add_index(&mut self, columns: Vec<usize>, is_unique: bool, is_primary: bool) {
+        if is_primary {
+            self.primary_key.clone_from(&columns);
+        }
+        self.unique.extend(is_unique.then(|| columns.clone()));
+        self.indexed.push(columns);
+    }
+}
+
+/// A foreign key. Its tables are each a schema, perhaps empty, and a name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ForeignKey {
+    pub child: (String, String),
+    pub columns: Vec<String>,
+    pub parent: (String, String),
+}
+
+/// One table that has been staged, and what its commit records.
+pub struct Load {
+    pub plan: Plan,
     /// With `counts.read`; the destination accounts for those rows.
     pub outcome: Outcome,
     pub advance: Option<Advance>,
+    /// What to `remember`, and under which key.
+    pub memo: Option<(String, String)>,
+    /// The run for whose `--full-refresh` this load replaces the target. Only one load of a run may.
+    pub refresh: Option<String>,
 }
 
 #[async_trait]
@@ -45,26 +89,59 @@ pub trait Destination: Send + Sync {
     /// the one that did, if any.
     async fn fence(&mut self, fence: u32) -> Result<Option<Outcome>>;
 
+    /// What an earlier attempt has left to finish, finished. The source is then not read.
+    async fn resume(&mut self) -> Result<Option<Outcome>> {
+        Ok(None)
+    }
+
     async fn target(&self, name: &str) -> Result<Target>;
 
     async fn is_empty(&self, target: &Target) -> Result<bool>;
 
+    /// Whether the target has a row with `value` in `column`.
+    async fn holds(&self, _target: &Target, _column: &str, _value: &str) -> Result<bool> {
+        Ok(true)
+    }
+
     /// The stored watermark and its version.
     async fn watermark(&self, key: &str) -> Result<Option<(Watermark, i64)>>;
 
+    async fn recall(&self, key: &str) -> Result<Option<String>>;
+
+    async fn remember(&self, key: &str, body: &str) -> Result<()>;
+
+    async fn foreign_keys(&self) -> Result<Vec<ForeignKey>> {
+        Ok(Vec::new())
+    }
+
+    /// The most bytes in a target's name.
+    fn longest_name(&self) -> usize;
+
+    /// Whether columns whose names differ only in letter case are one.
+    fn folds_names(&self) -> bool;
+
     /// The column that takes `source`: `existing`, or one to create. Its kind is the one in which
-    /// values must arrive; `guessed` says whether that is just the source's.
-    fn column_for(&self, source: &Column, existing: Option<&Column>) -> Result<Planned>;
+    /// values must arrive; `guessed` says whether that is just the source's. `indexed` is the
+    /// number of columns in the widest index that it will be part of.
+    fn column_for(&self, source: &Column, existing: Option<&Column>, indexed: usize) -> Result<Planned>;
 
     /// Whether rows in `encoding` can go from `source` to `target` as they are.
-    fn takes(&self, encoding: Encoding, source: &Column, target: &Column) -> bool;
+    fn takes(&self, _encoding: Encoding, _source: &Column, _target: &Column) -> bool {
+        false
+    }
 
-    /// Opens from one to `writers` ways into a new staging area.
-    async fn stage(&mut self, plan: &Plan, writers: usize) -> Result<Vec<Box<dyn Writer>>>;
+    /// Opens from one to `writers` ways into a new staging area, in place of the one that the
+    /// plan's slot may have had.
+    async fn stage(
+        &mut self,
+        plan: &Plan,
+        advance: Option<&Advance>,
+        writers: usize,
+    ) -> Result<Vec<Box<dyn Writer>>>;
 
-    /// Commits what was staged. Fails with nothing written if the attempt has been fenced or the
-    /// watermark has moved. The attempt is in doubt from the moment that the commit is sent.
-    async fn commit(&mut self, plan: &Plan, commit: Commit) -> Result<Outcome>;
+    /// Commits what was staged, slot by slot. Fails with nothing written if the attempt has been
+    /// fenced or a watermark has moved. The attempt is in doubt from the moment that the commit is sent.
+    async fn commit(&mut self, loads: Vec<Load>) -> Result<Outcome>;
 
     /// Removes what was staged and not committed, as far as it can.
     async fn discard(&mut self);

@@ -94,13 +94,24 @@ impl Error {
         self
     }
 
+    /// Names the table that the task would have written, unless one has been named. Empty for none.
+    pub(crate) fn writing(mut self, target: &str) -> Self {
+        self.target.get_or_insert_with(|| target.to_owned());
+        self
+    }
+
+    pub(crate) fn would_empty(target: &str) -> Self {
+        Self::definition(format!("the source is empty, so this load would delete all the rows of {target}"))
+            .help("if that is meant, set `to.allow_empty: true`")
+    }
+
     pub(crate) fn misfit(mut self) -> Self {
         self.is_misfit = true;
         self
     }
 
     /// Puts the row's place and column in front of the message.
-    pub(crate) fn located(mut self, source: &str, describe: impl Fn(i64) -> String) -> Self {
+    pub(crate) fn located(mut self, source: &str, describe: &dyn Fn(i64) -> String) -> Self {
         let mut place = match (self.key.take(), self.place.take()) {
             (Some(key), _) => format!("{source}, row with {key}"),
             (None, Some(place)) => describe(place),

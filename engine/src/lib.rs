@@ -7,28 +7,31 @@ mod column;
 mod connectors;
 mod database;
 mod destination;
+mod discover;
 mod error;
 mod import;
 mod incremental;
 mod lanes;
+mod order;
 mod outcome;
 mod plan;
 mod source;
+mod tables;
 mod value;
 mod webhook;
 
 use std::sync::Arc;
 
 pub use attempt::{Attempt, Progress};
+pub use discover::Discovered;
 pub use error::{Error, ErrorKind, Result};
 pub use outcome::{Counts, Outcome, WatermarkReport};
-use tideload_common::definition::Action;
+use tideload_common::definition::{Action, Connection, Step};
 use tideload_common::task::{TaskSpec, Work};
 use tideload_common::template;
 
 use self::connectors::{Connectors, Endpoint};
 use self::destination::Destination;
-use self::import::Import;
 
 /// Keeps connections open between tasks, and nothing else that a task depends on.
 #[derive(Default)]
@@ -49,12 +52,16 @@ impl Engine {
             return Err(Error::definition(format!("the connection `{name}` is not active"))
                 .help("remove its `active: false`"));
         }
-        let (step, progress) = match &spec.work {
-            Work::Step { step, progress } => (step, progress),
+        let steps = match &spec.work {
+            Work::Steps(steps) => steps,
             Work::Notify { connection, body } => {
                 return webhook::post(&Endpoint::of(spec, connection)?, body).await;
             }
+            Work::Test { connection } => {
+                return discover::test(&self.connectors, &Endpoint::of(spec, connection)?, attempt).await;
+            }
         };
+        let (step, _) = steps.first().ok_or_else(|| Error::internal("a task has no step"))?;
         match step.action().ok_or_else(|| Error::internal("a step has no action"))? {
             Action::Sleep(duration) => {
                 // Even a timer of zero waits for the next millisecond.
@@ -73,17 +80,16 @@ impl Engine {
                     database.run_bare(&statement).await
                 }
             }
-            Action::Import { from, to } => {
-                let table = template::render(&to.table, &spec.context).map_err(Error::definition)?;
-                let (origin, goal) =
-                    (Endpoint::of(spec, &from.connection)?, Endpoint::of(spec, &to.connection)?);
-                let source = self.connectors.source(&origin, from, &spec.context, attempt).await?;
-                let destination = Box::new(self.connectors.database(&goal, attempt).await?);
-                Import { source, destination, table, to, incremental: step.incremental(), progress, attempt }
-                    .run()
-                    .await
+            Action::Import { .. } if step.has_tables() => {
+                tables::find(&self.connectors, spec, step, attempt).await
             }
+            Action::Import { .. } => import::run(&self.connectors, spec, steps, attempt).await,
         }
+    }
+
+    /// Describes the tables of a database that `patterns` select.
+    pub async fn discover(&self, connection: &Connection, patterns: &[String]) -> Result<Vec<Discovered>> {
+        discover::tables(&self.connectors, connection, patterns).await
     }
 
     /// Makes sure that neither this attempt nor an earlier one commits from now on, and gives the
@@ -95,36 +101,37 @@ impl Engine {
     /// Notes that the scheduler has recorded the attempt's success. If it was the only attempt,
     /// none can follow, so its mark may go.
     pub fn release(&self, spec: &TaskSpec, attempt: &Attempt) {
-        if let Some((connection, true)) = written_connection(spec).filter(|_| attempt.number == 1) {
-            self.connectors.spent_marks(&spec.connections[connection]).add(attempt.task);
+        let to = writing_step(spec)
+            .and_then(|step| step.connections().last())
+            .and_then(|name| spec.connections.get(name));
+        if let Some(connection) = to.filter(|_| attempt.number == 1) {
+            self.connectors.spent_marks(connection).add(attempt.task);
         }
     }
 
     async fn fence(&self, spec: &TaskSpec, attempt: &Arc<Attempt>, fence: u32) -> Result<Option<Outcome>> {
-        let mut outcome = None;
-        if let Some((connection, has_mark)) = written_connection(spec) {
-            let mut database = self.connectors.database(&Endpoint::of(spec, connection)?, attempt).await?;
-            if has_mark {
-                outcome = database.fence(fence).await?;
-            } else {
-                database.end_attempts(fence).await?;
-                if attempt.in_doubt() {
-                    return Err(Error::new(ErrorKind::Refused, "the statement was interrupted, and with `transaction: false` nothing records whether it took effect")
-                        .help("look at the database, and submit the job again if it did not"));
+        let outcome = match writing_step(spec).and_then(|step| Some((step, step.action()?))) {
+            Some((step, Action::Import { .. })) => {
+                self.connectors.destination(spec, step, attempt).await?.fence(fence).await?
+            }
+            Some((_, Action::Sql { connection, transaction, .. })) => {
+                let mut database =
+                    self.connectors.database(&Endpoint::of(spec, connection)?, attempt).await?;
+                if transaction {
+                    database.fence(fence).await?
+                } else {
+                    database.fence_bare(fence).await.map(|()| None)?
                 }
             }
-        }
+            _ => None,
+        };
         attempt.set_in_doubt(false);
         Ok(outcome)
     }
 }
 
-/// The connection that a task writes to, and whether it leaves a mark there.
-fn written_connection(spec: &TaskSpec) -> Option<(&str, bool)> {
-    let Work::Step { step, .. } = &spec.work else { return None };
-    match step.action()? {
-        Action::Import { to, .. } => Some((&to.connection, true)),
-        Action::Sql { connection, transaction, .. } => Some((connection, transaction)),
-        Action::Sleep(_) => None,
-    }
+/// The task's step, unless it only looks for tables.
+fn writing_step(spec: &TaskSpec) -> Option<&Step> {
+    let Work::Steps(steps) = &spec.work else { return None };
+    steps.first().map(|(step, _)| step).filter(|step| !step.has_tables())
 }

@@ -2,6 +2,7 @@
 //! attempt reports the same.
 
 use serde::{Deserialize, Serialize};
+use tideload_common::definition::TablePair;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -12,9 +13,33 @@ pub struct Outcome {
     pub watermark: Option<WatermarkReport>,
     /// The first row that a statement returned.
     pub row: Option<serde_json::Map<String, serde_json::Value>>,
+    /// For tables that committed together, each one's own.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<Outcome>,
+    /// What a step with `from.tables` found.
+    #[serde(skip)]
+    pub groups: Vec<Vec<TablePair>>,
 }
 
-/// For an import, read = written + unchanged + superseded.
+impl Outcome {
+    pub(crate) fn of_tables(mut tables: Vec<Self>) -> Self {
+        if tables.len() == 1 {
+            return tables.remove(0);
+        }
+        let sum = |count: fn(&Counts) -> u64| tables.iter().map(|table| count(&table.counts)).sum();
+        let counts = Counts {
+            read: sum(|counts| counts.read),
+            written: sum(|counts| counts.written),
+            unchanged: sum(|counts| counts.unchanged),
+            superseded: sum(|counts| counts.superseded),
+            unmatched: sum(|counts| counts.unmatched),
+            removed: sum(|counts| counts.removed),
+        };
+        Self { counts, target: count_of(tables.len() as u64, "table"), tables, ..Self::default() }
+    }
+}
+
+/// For an import, read = written + unchanged + superseded + unmatched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counts {
@@ -22,6 +47,7 @@ pub struct Counts {
     pub written: u64,
     pub unchanged: u64,
     pub superseded: u64,
+    pub unmatched: u64,
     pub removed: u64,
 }
 

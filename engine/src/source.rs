@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use serde_json::Value;
+use tideload_common::definition::{self, Connection};
 use tideload_common::position::Position;
-use tideload_common::template::BoundSql;
+use tideload_common::template::{self, BoundSql};
 
 use crate::batch::{Batch, Encoding};
 use crate::column::Column;
+use crate::destination::Target;
 use crate::error::Result;
 
 /// Rows that can be read side by side with the source's other parts.
@@ -28,30 +31,50 @@ pub enum Relation {
 }
 
 impl Selection {
+    /// `None` if `from` is of files. A table that is one of the connection's `views` is that query.
+    pub fn of(
+        from: &definition::Source,
+        connection: &Connection,
+        context: &Value,
+    ) -> Result<Option<Self>, String> {
+        let sql =
+            |template: Option<&String>| template.map(|sql| template::render_sql(sql, context)).transpose();
+        let table = from.table.as_ref().map(|table| template::render(table, context)).transpose()?;
+        let view = table.as_ref().and_then(|table| connection.views.get(table.trim_matches('"')));
+        let relation = sql(view.or(from.query.as_ref()))?.map(Relation::Query).or(table.map(Relation::Table));
+        let filter = sql(from.filter.as_ref())?;
+        Ok(relation.map(|relation| Self { relation, filter }))
+    }
+
     /// The `from` item, given the table's SQL name, and the filter. `hole` spells the nth value.
     pub fn sql(&self, table: &str, hole: impl Fn(usize) -> String) -> (String, String) {
         let (from, before) = match &self.relation {
             Relation::Table(_) => (table.to_owned(), 0),
             // The line breaks end a trailing comment.
-            Relation::Query(query) => (format!("({}\n) as source", query.with(&hole)), query.values.len()),
+            Relation::Query(query) => (format!("({}\n) source", query.with(&hole)), query.values.len()),
         };
         let filter = self.filter.as_ref().map(|filter| format!("({}\n)", filter.with(|n| hole(before + n))));
         (from, filter.unwrap_or_else(|| "1 = 1".to_owned()))
     }
 
     pub fn values(&self) -> Vec<Option<String>> {
+        self.parts().flat_map(|sql| sql.values.clone()).collect()
+    }
+
+    /// The SQL that the user wrote.
+    pub fn parts(&self) -> impl Iterator<Item = &BoundSql> {
         let query = match &self.relation {
             Relation::Table(_) => None,
             Relation::Query(query) => Some(query),
         };
-        query.into_iter().chain(&self.filter).flat_map(|sql| sql.values.clone()).collect()
+        query.into_iter().chain(&self.filter)
     }
 
     /// Says which rows are selected, apart from white space.
     pub fn identity(&self, table: &str) -> String {
         let (from, filter) = self.sql(table, |n| format!("${n}"));
         let words: Vec<&str> = from.split_whitespace().chain(filter.split_whitespace()).collect();
-        format!("{} {}", words.join(" "), serde_json::Value::from(self.values()))
+        format!("{} {}", words.join(" "), Value::from(self.values()))
     }
 }
 
@@ -68,13 +91,48 @@ pub struct Shape {
     pub selection: String,
     /// Equal to a target's `identity` if they are one table.
     pub identity: Option<String>,
+    /// The files that it reads, or would read if they were there.
+    pub files: Option<glob::Pattern>,
+    /// As in `Target`.
+    pub incarnation: String,
     pub columns: Vec<Column>,
+    /// Their kinds are the source's word, not our guess.
+    pub is_typed: bool,
     /// The primary key, as indexes into `columns`.
     pub key: Vec<usize>,
     /// What it can yield besides Arrow.
     pub encoding: Option<Encoding>,
     /// How many parts are worth reading side by side.
     pub parts: usize,
+}
+
+impl Shape {
+    /// A query's, until more is known.
+    pub fn at(origin: &str) -> Self {
+        Self {
+            name: "the query".to_owned(),
+            origin: origin.to_owned(),
+            is_typed: true,
+            parts: 1,
+            ..Self::default()
+        }
+    }
+
+    pub fn with_table(self, table: Target) -> Self {
+        let Target { name, identity, incarnation, columns, primary_key, .. } = table.clone();
+        Self { relation: table.sql(), name, identity, incarnation, columns, key: primary_key, ..self }
+    }
+
+    /// Whether what is written to `target` would be read.
+    pub fn includes(&self, target: &Target) -> bool {
+        let options = glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
+        let is_read =
+            |path: &String| self.files.as_ref().is_some_and(|files| files.matches_with(path, options));
+        target
+            .identity
+            .as_ref()
+            .is_some_and(|identity| self.identity.as_ref() == Some(identity) || is_read(identity))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -107,12 +165,13 @@ pub trait Source: Send + Sync {
         Ok(false)
     }
 
-    /// A row's place, in words.
-    fn describe(&self, place: i64) -> String {
-        match crate::batch::split_place(place) {
-            (0, number) => format!("{}, row {number}", self.shape().name),
-            (part, number) => format!("{}, row {number} of part {}", self.shape().name, part + 1),
-        }
+    /// What puts a row's place into words, also after the source has been closed.
+    fn places(&self) -> Box<dyn Fn(i64) -> String + Send + Sync> {
+        let name = self.shape().name.clone();
+        Box::new(move |place| match crate::batch::split_place(place) {
+            (0, number) => format!("{name}, row {number}"),
+            (part, number) => format!("{name}, row {number} of part {}", part + 1),
+        })
     }
 
     /// What a person should know of the read that has just ended.

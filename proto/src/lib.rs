@@ -27,6 +27,15 @@ pub fn time(timestamp: Option<Timestamp>) -> Option<DateTime<Utc>> {
     timestamp?.try_into().ok()
 }
 
+/// A task's step, with its table or tables.
+pub fn task_name(step: &str, tables: &[String]) -> String {
+    match tables {
+        [] => step.to_owned(),
+        [table] => format!("{step}/{table}"),
+        [first, others @ ..] => format!("{step}/{first} and {} more", others.len()),
+    }
+}
+
 fn in_words(name: &str) -> String {
     name.split_once("_STATE_").map_or(name, |(_, state)| state).replace('_', " ").to_lowercase()
 }

@@ -8,7 +8,7 @@ use tideload_common::definition::CatchUp;
 use crate::time::Time;
 
 /// The most runs that one turn makes for one job. The rest are still due in the next.
-const MOST_AT_ONCE: usize = 200;
+const MOST_AT_ONCE: usize = 20;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Firing {

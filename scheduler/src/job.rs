@@ -15,6 +15,8 @@ pub struct JobState {
     /// Goes on counting if the job is deleted and applied again.
     pub version: i64,
     pub description: String,
+    /// How many it has.
+    pub steps: usize,
     pub schedule: Option<Schedule>,
     /// The stored names of the connections and imports in its definition.
     pub uses: Vec<String>,

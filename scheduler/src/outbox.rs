@@ -95,13 +95,19 @@ async fn look_for_lost(shared: &Shared) -> Result<(), Box<dyn std::error::Error 
     for row in pools {
         let missing = row.int(1)? - shared.queue.depth(row.text(0)?).await? as i64;
         if missing > 0 {
-            let sql =
-                "select run, number from tasks where pool = $1 and due_at is null order by since limit $2";
+            let sql = "select run, number from tasks where pool = $1 and since < now() - $3 order by since limit $2";
             let rows = shared
                 .store
                 .connect()
                 .await?
-                .query(sql, [row.text(0)?.into(), missing.min(MOST_AT_ONCE).into()])
+                .query(
+                    sql,
+                    [
+                        row.text(0)?.into(),
+                        missing.min(MOST_AT_ONCE).into(),
+                        (shared.settings.beat().as_micros() as i64).into(),
+                    ],
+                )
                 .await?;
             let lost = rows
                 .iter()

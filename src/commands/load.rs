@@ -26,33 +26,64 @@ pub async fn run(load: Load, output: Output) -> Result {
 
 fn job_file(load: Load) -> Result<JobFile> {
     let here = std::env::current_dir().map_err(Failure::failed)?;
-    let located = location::expand(&load.source, &here)
-        .and_then(|url| Location::parse(&url, Path::new("")))
-        .map_err(Failure::wrong_call)?;
-    let (source, files) = match located {
+    let locate = |url: &str| {
+        location::expand(url, &here)
+            .and_then(|url| Location::parse(&url, Path::new("")))
+            .map_err(Failure::wrong_call)
+    };
+    let (source, files) = match locate(&load.source)? {
+        Location::Folder(_) if !load.table.is_empty() || load.query.is_some() => {
+            return Err(Failure::wrong_call(
+                "--table and --query need a database as SOURCE: postgres://, mysql://, odbc:, or a file that ends in .db",
+            ));
+        }
         Location::Folder(path) => split_pattern(&path),
-        _ if load.table.is_none() && load.query.is_none() => {
-            return Err(Failure::wrong_call("say what to read from the database, with --table or --query"));
+        _ if load.table.is_empty() && load.query.is_none() => {
+            return Err(Failure::wrong_call(
+                "say what to read from the database, with --table or --query; --table '*' takes every table",
+            ));
         }
         _ => (load.source, None),
     };
-    let table = load.to_table.or_else(|| default_target(load.table.as_deref(), files.as_deref()));
+    let is_many =
+        load.table.len() > 1 || load.table.iter().any(|table| is_pattern(table) && !table.contains('"'));
+    let (table, tables) =
+        if is_many { (None, load.table) } else { (load.table.first().cloned(), Vec::new()) };
+    let target = load.to_table.or_else(|| default_target(table.as_deref(), files.as_deref()));
     let mut step = json!({
-        "from": { "connection": "source", "table": load.table, "query": load.query, "where": load.filter, "files": files },
-        "to": { "connection": "destination", "table": table, "mode": load.mode.map(|mode| mode.to_lowercase()), "key": load.key },
+        "from": { "connection": "source", "table": table, "tables": tables, "query": load.query, "where": load.filter, "files": files },
+        "to": { "connection": "destination", "mode": load.mode.map(|mode| mode.to_lowercase()), "key": load.key },
     });
+    let mut destination =
+        Connection { url: load.dest, relative_to: Some(here.clone()), ..Connection::default() };
+    match locate(&destination.url)? {
+        Location::Folder(path)
+            if path.extension().is_some() && !path.is_dir() && !destination.url.ends_with('/') =>
+        {
+            destination.url = path.with_file_name(".").display().to_string();
+            step["to"]["file"] =
+                path.file_name().unwrap_or_default().to_string_lossy().replace('*', "{{table}}").into();
+        }
+        Location::Folder(_) => {
+            step["to"]["file"] = target
+                .or(is_many.then(|| "{{table}}".to_owned()))
+                .map(|name| format!("{}.csv", name.trim_matches('"')))
+                .into()
+        }
+        _ => step["to"]["table"] = target.into(),
+    }
     if let Some(column) = load.incremental {
         step["from"]["incremental"] = json!({ "column": column });
     }
-    let mut destination =
-        Connection { url: load.dest, relative_to: Some(here.clone()), ..Connection::default() };
     for (path, value) in load.set {
         match path.as_str() {
             "to.work_schema" => destination.work_schema = Some(value),
             _ => set(&mut step, &path, value)?,
         }
     }
-    if step["to"]["table"].is_null() {
+    if step["to"]["sql"].is_string() {
+        step["to"]["table"] = Value::Null;
+    } else if step["to"]["table"].is_null() && step["to"]["file"].is_null() && !is_many {
         return Err(Failure::wrong_call("name the target with --to-table"));
     }
     let step: Step = parse_value(&step.to_string()).map_err(|problem| {
@@ -110,9 +141,6 @@ fn default_target(table: Option<&str>, files: Option<&str>) -> Option<String> {
 }
 
 fn set(step: &mut Value, path: &str, value: String) -> Result {
-    if !path.starts_with("from.") && !path.starts_with("to.") {
-        return Err(Failure::wrong_call(format!("--set {path}: a key starts with `from.` or `to.`")));
-    }
     let place = path.split('.').fold(step, |place, key| {
         if !place.is_object() {
             *place = json!({});
@@ -121,6 +149,8 @@ fn set(step: &mut Value, path: &str, value: String) -> Result {
     });
     *place = match value.as_str() {
         "\\t" | "tab" => "\t".into(),
+        list if list.starts_with("[[") => parse_value(list)
+            .map_err(|problem| Failure::wrong_call(format!("--set {path}: {}", problem.message)))?,
         list if list.starts_with('[') => parse_value::<Vec<String>>(list)
             .map_err(|problem| Failure::wrong_call(format!("--set {path}: {}", problem.message)))?
             .into(),

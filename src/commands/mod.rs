@@ -1,5 +1,6 @@
 //! From a parsed command line to the code that carries it out.
 
+mod discover;
 mod file;
 mod jobs;
 mod load;
@@ -8,7 +9,7 @@ mod roles;
 mod runs;
 mod status;
 
-use crate::cli::{Cli, Command, Jobs, Runs, Watermarks};
+use crate::cli::{Cli, Command, Connections, Jobs, Runs, Watermarks};
 use crate::failure::Result;
 use crate::output::Output;
 
@@ -66,6 +67,12 @@ pub async fn run(cli: Cli) -> Result {
         Command::Watermarks { command, remote } => {
             status::watermarks(&remote.client()?, command.unwrap_or(Watermarks::List { job: None }), output)
                 .await
+        }
+        Command::Discover { source, patterns, emit_job, to } => {
+            discover::run(source, patterns, emit_job.then_some(to), output).await
+        }
+        Command::Connections { command, remote } => {
+            status::connections(&remote.client()?, command.unwrap_or(Connections::List), output).await
         }
         Command::Workers { remote } => status::workers(&remote.client()?, output).await,
         Command::Locks { remote } => status::locks(&remote.client()?, output).await,

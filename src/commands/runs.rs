@@ -5,7 +5,7 @@ use tideload_proto::{
     time,
 };
 
-use super::remote::call;
+use super::remote::{all_pages, call};
 use crate::cli::{Runs, RunsList};
 use crate::failure::Result;
 use crate::follow::{self, Follower, closing_line, details, task_line, verdict};
@@ -46,7 +46,10 @@ pub async fn run(client: &Client, command: Runs, output: Output) -> Result {
         Runs::Show { run } => output.show(&call!(client.get_run(RunId { id: run }))?, describe),
         Runs::Watch { run } => return verdict(&follow(run).await?),
         Runs::Logs { run } => return logs(client, run, output).await,
-        Runs::Cancel { run, wait } => match call!(client.cancel_run(RunId { id: run }))? {
+        Runs::Cancel { run: None, job, .. } => {
+            return cancel_all(client, job.unwrap_or_default(), output).await;
+        }
+        Runs::Cancel { run: Some(run), wait, .. } => match call!(client.cancel_run(RunId { id: run }))? {
             _ if wait => drop(follow(run).await?),
             run => output.show(&run, closing_line),
         },
@@ -91,6 +94,26 @@ async fn list(client: &Client, list: RunsList, output: Output) -> Result {
     Ok(())
 }
 
+/// Those that wait go first, so that none starts in the place of one that is stopped.
+async fn cancel_all(client: &Client, job: String, output: Output) -> Result {
+    for state in [RunState::Waiting, RunState::Running] {
+        let request = ListRunsRequest { job: job.clone(), state: state.into(), ..ListRunsRequest::default() };
+        for runs in all_pages!(client.list_runs(request).runs).runs.chunks(100) {
+            for cancelled in futures::future::join_all(
+                runs.iter().map(async |run| call!(client.cancel_run(RunId { id: run.id }))),
+            )
+            .await
+            {
+                match cancelled {
+                    Err(status) if status.code() == tonic::Code::FailedPrecondition => {}
+                    cancelled => output.show(&cancelled?, closing_line),
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
 fn trigger(run: &Run) -> String {
     run.trigger().as_str_name().trim_start_matches("TRIGGER_").to_lowercase()
 }
@@ -114,7 +137,7 @@ fn describe(run: &Run) -> String {
             .map(|(name, value)| format!("  {name:<16}{value}")),
     );
     for task in &run.tasks {
-        lines.push(format!("\n{}: {}", task.step, task_line(task)));
+        lines.push(format!("\n{}: {}", tideload_proto::task_name(&task.step, &task.tables), task_line(task)));
         lines.extend(task.attempts.iter().map(|attempt| {
             let result = if attempt.finished_at.is_some() { &attempt.result } else { "running" };
             format!(

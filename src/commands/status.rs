@@ -1,19 +1,20 @@
-//! `tideload watermarks`, `workers` and `locks`.
+//! `tideload watermarks`, `connections`, `workers` and `locks`.
 
 use tideload_proto::{
-    Client, ListLocksRequest, ListWatermarksRequest, ListWorkersRequest, Lock, SetWatermarkRequest,
-    Watermark, Worker,
+    Client, Connection, ListConnectionsRequest, ListLocksRequest, ListWatermarksRequest, ListWorkersRequest,
+    Lock, SetWatermarkRequest, TestConnectionRequest, Watermark, Worker,
 };
 
 use super::remote::{all_pages, call};
-use crate::cli::Watermarks;
+use crate::cli::{Connections, Watermarks};
 use crate::failure::Result;
+use crate::follow::{Follower, verdict};
 use crate::output::{Output, table, when};
 
 pub async fn watermarks(client: &Client, command: Watermarks, output: Output) -> Result {
-    let (job, step, params, value) = match command {
-        Watermarks::Set { job, step, params, value } => (job, step, params, Some(value)),
-        Watermarks::Reset { job, step, params } => (job, step, params, None),
+    let (job, step, scope, value) = match command {
+        Watermarks::Set { job, step, scope, value } => (job, step, scope, Some(value)),
+        Watermarks::Reset { job, step, scope } => (job, step, scope, None),
         Watermarks::List { job } => {
             let reply = all_pages!(
                 client
@@ -30,7 +31,7 @@ pub async fn watermarks(client: &Client, command: Watermarks, output: Output) ->
             };
             output.show(&reply, |reply| {
                 table(
-                    ["JOB", "STEP", "PARAMETERS", "COLUMN", "VALUE", "UPDATED", "PENDING"],
+                    ["JOB", "STEP", "SCOPE", "COLUMN", "VALUE", "UPDATED", "PENDING"],
                     reply.watermarks.iter().map(row),
                 )
             });
@@ -40,7 +41,8 @@ pub async fn watermarks(client: &Client, command: Watermarks, output: Output) ->
     let request = SetWatermarkRequest {
         job,
         step: step.unwrap_or_default(),
-        params: params.pairs.into_iter().collect(),
+        table: scope.table.unwrap_or_default(),
+        params: scope.params.pairs.into_iter().collect(),
         value,
     };
     output.show(&call!(client.set_watermark(request))?, |watermark| {
@@ -50,6 +52,43 @@ pub async fn watermarks(client: &Client, command: Watermarks, output: Output) ->
         )
     });
     Ok(())
+}
+
+pub async fn connections(client: &Client, command: Connections, output: Output) -> Result {
+    let stored = all_pages!(client.list_connections(ListConnectionsRequest::default()).connections);
+    let Connections::Test { name, pool } = command else {
+        let row = |connection: &Connection| {
+            let limit = (connection.max_concurrency > 0)
+                .then(|| format!("at most {} at once", connection.max_concurrency));
+            let about = [
+                (!connection.active).then(|| "not active".to_owned()),
+                connection.read_only.then(|| "read only".to_owned()),
+                limit,
+            ];
+            [
+                connection.name.clone(),
+                connection.url.clone(),
+                about.into_iter().flatten().collect::<Vec<_>>().join(", "),
+            ]
+        };
+        output.show(&stored, |reply| table(["CONNECTION", "URL", ""], reply.connections.iter().map(row)));
+        return Ok(());
+    };
+    let active = stored
+        .connections
+        .into_iter()
+        .filter(|connection| connection.active)
+        .map(|connection| connection.name);
+    let mut result = Ok(());
+    for name in name.map_or_else(|| active.collect(), |name| vec![name]) {
+        let id = call!(client.test_connection(TestConnectionRequest { name, pool: pool.clone() }))?.id;
+        let run = Follower::new(output, true).without_closing_line().follow(client, id).await?;
+        if output.json {
+            output.show(&run, |_| String::new());
+        }
+        result = result.and(verdict(&run));
+    }
+    result
 }
 
 pub async fn workers(client: &Client, output: Output) -> Result {

@@ -1,5 +1,6 @@
 //! Puts the engine's results into the API's words, and delivers them: one at once, many together.
 
+use tideload_common::definition::TablePair;
 use tideload_engine::{Attempt, Error, ErrorKind, Outcome};
 use tideload_proto::{self as proto, AttemptReport, Lease, LogLine, ReportRequest};
 use tokio::sync::{mpsc, oneshot};
@@ -65,18 +66,27 @@ pub fn of(lease: Lease, result: Result<Option<Outcome>, Error>, attempt: &Attemp
 }
 
 fn outcome(outcome: Outcome) -> proto::Outcome {
-    let tideload_engine::Counts { read, written, unchanged, superseded, removed } = outcome.counts;
+    let pair =
+        |pair: TablePair| proto::TablePair { schema: pair.schema, table: pair.table, target: pair.target };
+    let tideload_engine::Counts { read, written, unchanged, superseded, unmatched, removed } = outcome.counts;
     proto::Outcome {
         counts: Some(proto::Counts {
             read,
             written,
             unchanged,
             superseded,
+            unmatched,
             removed,
             ..proto::Counts::default()
         }),
         target: outcome.target,
         notes: outcome.notes,
+        tables: outcome.tables.into_iter().map(self::outcome).collect(),
+        groups: outcome
+            .groups
+            .into_iter()
+            .map(|group| proto::TableGroup { tables: group.into_iter().map(pair).collect() })
+            .collect(),
         watermark: outcome.watermark.map(|watermark| proto::WatermarkValue {
             column: watermark.column,
             value: watermark.value,

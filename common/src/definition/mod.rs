@@ -1,9 +1,13 @@
 //! The job file. These types are its schema: a key that is not here is an error.
 
+mod destination;
 mod forms;
 mod parse;
 mod problem;
+mod source;
 mod step;
+mod structure;
+mod tables;
 mod validate;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,11 +15,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use chrono_tz::Tz;
+pub use destination::{Compression, Destination, Format, Method, Mode, SchemaChanges};
 use indexmap::IndexMap;
 pub use parse::{MAX_FILE_BYTES, Passwords, parse_value, to_yaml};
 pub use problem::{Invalid, Problem};
 use serde::{Deserialize, Serialize};
-pub use step::{Action, Destination, Incremental, LookBack, Mode, Source, Step};
+pub use source::{Incremental, LookBack, Source};
+pub use step::{Action, Step};
+pub use structure::{ColumnSpec, PortableType};
+pub use tables::{Override, TablePair, selects};
+pub use validate::is_name;
 
 use self::forms::{Short, is_default};
 use crate::calendar::Calendar;
@@ -49,6 +58,9 @@ pub struct Connection {
     pub work_schema: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub max_concurrency: Option<u32>,
+    /// Named queries, usable wherever a source's table is.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub views: IndexMap<String, String>,
     /// Where relative paths start. The folder of the job file, unless given.
     #[serde(default, skip_serializing_if = "is_default")]
     pub relative_to: Option<PathBuf>,
@@ -206,9 +218,12 @@ impl JobFile {
     /// A job's step, with the import that it uses filled in.
     pub fn resolve(&self, step: &Step) -> Step {
         match step.uses.as_ref().and_then(|name| self.imports.get(name)) {
-            Some(import) => {
-                Step { from: import.from.clone(), to: import.to.clone(), uses: None, ..step.clone() }
-            }
+            Some(import) => Step {
+                description: step.description.clone(),
+                after: step.after.clone(),
+                after_failure: step.after_failure.clone(),
+                ..import.clone()
+            },
             None => step.clone(),
         }
     }

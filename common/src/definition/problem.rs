@@ -25,7 +25,12 @@ impl Invalid {
 
     pub fn new(file: &str, text: &str, problems: Vec<Problem>) -> Self {
         // A line with a URL is not echoed: it may hold a password or a webhook's secret path.
-        let safe = |line: &&str| line.len() <= 240 && !line.contains("://") && !line.contains("password");
+        let safe = |line: &&str| {
+            line.len() <= 240
+                && !line.contains("://")
+                && !line.contains("password")
+                && !line.contains("odbc:")
+        };
         let with_line = |problem: Problem| {
             let line = problem.at.and_then(|(line, _)| text.lines().nth(line.checked_sub(1)?));
             (problem, line.filter(safe).map(str::to_owned))

@@ -1,13 +1,13 @@
 //! A step of a job: an import, a SQL statement or a sleep.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::time::Duration;
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::forms::{self, Short, is_default};
-use super::{Params, params_in};
+use super::forms::{self, is_default};
+use super::{ColumnSpec, Destination, Incremental, Override, Params, PortableType, Source, params_in};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -24,6 +24,20 @@ pub struct Step {
     pub from: Option<Source>,
     #[serde(skip_serializing_if = "is_default")]
     pub to: Option<Destination>,
+    /// The target's columns, by name. Empty: all of the source's.
+    #[serde(deserialize_with = "super::structure::columns", skip_serializing_if = "is_default")]
+    pub columns: IndexMap<String, ColumnSpec>,
+    #[serde(deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    pub exclude: Vec<String>,
+    /// From the source's name to the target's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rename: IndexMap<String, String>,
+    /// By the target's name.
+    #[serde(skip_serializing_if = "is_default")]
+    pub types: IndexMap<String, PortableType>,
+    /// With `from.tables`: what differs for the tables that match each pattern.
+    #[serde(skip_serializing_if = "is_default")]
+    pub overrides: IndexMap<String, Override>,
     #[serde(skip_serializing_if = "is_default")]
     pub connection: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -77,10 +91,21 @@ impl Step {
         self.from.as_ref()?.incremental.as_ref()
     }
 
-    /// What tells this step's watermarks apart: the parameters that it uses, as `k=v, k=v`.
-    pub fn watermark_scope(&self, params: &Params) -> String {
-        let pair = |name: String| {
-            let value = params.get(&name).map_or("", String::as_str);
+    pub fn has_tables(&self) -> bool {
+        self.from.as_ref().is_some_and(|from| !from.tables.is_empty())
+    }
+
+    pub(super) fn shapes_columns(&self) -> bool {
+        !(self.columns.is_empty()
+            && self.exclude.is_empty()
+            && self.rename.is_empty()
+            && self.types.is_empty())
+    }
+
+    /// What tells this step's watermarks apart, as `k=v, k=v`: the table, where it has many, and
+    /// the parameters that it uses.
+    pub fn watermark_scope(&self, params: &Params, table: Option<&str>) -> String {
+        let pair = |(name, value): (&str, &str)| {
             let plain = value.chars().all(|c| c.is_alphanumeric() || "-_.:".contains(c));
             if plain {
                 format!("{name}={value}")
@@ -88,7 +113,9 @@ impl Step {
                 format!("{name}={}", serde_json::Value::from(value))
             }
         };
-        self.params_used().into_iter().map(pair).collect::<Vec<_>>().join(", ")
+        let used = self.params_used();
+        let values = used.iter().map(|name| (name.as_str(), params.get(name).map_or("", String::as_str)));
+        table.map(|table| ("table", table)).into_iter().chain(values).map(pair).collect::<Vec<_>>().join(", ")
     }
 
     pub fn params_used(&self) -> BTreeSet<String> {
@@ -103,142 +130,26 @@ impl Step {
 
     pub(super) fn templates(&self) -> impl Iterator<Item = TemplateAt<'_>> {
         let (from, to) = (self.from.as_ref(), self.to.as_ref());
-        let places: [(&'static [&'static str], Option<&str>, bool); 6] = [
+        let places: [(&'static [&'static str], Option<&str>, bool); 9] = [
             (&["from", "table"], from.and_then(|from| from.table.as_deref()), false),
             (&["from", "files"], from.and_then(|from| from.files.as_deref()), false),
             (&["from", "query"], from.and_then(|from| from.query.as_deref()), true),
             (&["from", "where"], from.and_then(|from| from.filter.as_deref()), true),
-            (&["to", "table"], to.map(|to| to.table.as_str()), false),
+            (&["to", "table"], to.and_then(|to| to.table.as_deref()), false),
+            (&["to", "file"], to.and_then(|to| to.file.as_deref()), false),
+            (&["to", "sql"], to.and_then(|to| to.sql.as_deref()), true),
+            (&["to", "concurrency_id"], to.and_then(|to| to.concurrency_id.as_deref()), false),
             (&["sql"], self.sql.as_deref(), true),
         ];
-        places.into_iter().filter_map(|(keys, text, is_sql)| Some(TemplateAt { keys, text: text?, is_sql }))
-    }
-}
-
-/// A step's `from`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Source {
-    pub connection: String,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub table: Option<String>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub query: Option<String>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub files: Option<String>,
-    #[serde(default, rename = "where", skip_serializing_if = "is_default")]
-    pub filter: Option<String>,
-    #[serde(default, deserialize_with = "forms::optional_short", skip_serializing_if = "is_default")]
-    pub incremental: Option<Incremental>,
-
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub encoding: Option<String>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub delimiter: Option<char>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub quote: Option<char>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub header: Option<bool>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub skip_rows: Option<u32>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub skip_footer: Option<u32>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub decimal: Option<char>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub thousands: Option<char>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub date_format: Option<String>,
-    #[serde(default, deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
-    pub null_values: Vec<String>,
-}
-
-impl Source {
-    /// The keys that are set and only mean something for files.
-    pub(super) fn file_options(&self) -> impl Iterator<Item = &'static str> {
-        let options = [
-            ("encoding", self.encoding.is_some()),
-            ("delimiter", self.delimiter.is_some()),
-            ("quote", self.quote.is_some()),
-            ("header", self.header.is_some()),
-            ("skip_rows", self.skip_rows.is_some()),
-            ("skip_footer", self.skip_footer.is_some()),
-            ("decimal", self.decimal.is_some()),
-            ("thousands", self.thousands.is_some()),
-            ("date_format", self.date_format.is_some()),
-            ("null_values", !self.null_values.is_empty()),
-        ];
-        options.into_iter().filter_map(|(key, set)| set.then_some(key))
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Incremental {
-    pub column: String,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub start: Option<String>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub look_back: Option<LookBack>,
-}
-
-impl Short for Incremental {
-    const EXPECTED: &str = "a column, or a mapping with `column`";
-
-    fn short(column: &str) -> Self {
-        Self { column: column.to_owned(), ..Self::default() }
-    }
-}
-
-/// How far the bound trails the watermark: a duration behind a time, or a count behind a number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub enum LookBack {
-    Time(Duration),
-    Count(u64),
-}
-
-impl TryFrom<String> for LookBack {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse().map(Self::Count).or_else(|_| forms::duration::parse(&text).map(Self::Time))
-    }
-}
-
-impl From<LookBack> for String {
-    fn from(look_back: LookBack) -> Self {
-        match look_back {
-            LookBack::Time(duration) => humantime::format_duration(duration).to_string(),
-            LookBack::Count(count) => count.to_string(),
-        }
-    }
-}
-
-/// A step's `to`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Destination {
-    pub connection: String,
-    pub table: String,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub mode: Option<Mode>,
-    #[serde(default, deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
-    pub key: Vec<String>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub allow_empty: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    Append,
-    Upsert,
-    Replace,
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
+        let overridden = self.overrides.values().flat_map(|changes| {
+            [
+                (&["overrides"][..], changes.filter.as_deref(), true),
+                (&["overrides"][..], changes.to.as_deref(), false),
+            ]
+        });
+        places
+            .into_iter()
+            .chain(overridden)
+            .filter_map(|(keys, text, is_sql)| Some(TemplateAt { keys, text: text?, is_sql }))
     }
 }

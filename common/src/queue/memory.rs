@@ -42,6 +42,10 @@ impl Queue for MemoryQueue {
         Ok(Box::new(MemoryConsumer { queue: self.clone(), held: Vec::new() }))
     }
 
+    fn merges_pools(&self) -> bool {
+        true
+    }
+
     async fn check(&self) -> Result<(), QueueError> {
         Ok(())
     }

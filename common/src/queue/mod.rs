@@ -48,6 +48,11 @@ pub trait Queue: Send + Sync {
     /// A consumer that holds at most `prefetch` messages at a time.
     async fn consume(&self, pool: &str, prefetch: u16) -> Result<Box<dyn Consumer>, QueueError>;
 
+    /// Whether any worker takes any pool's tasks.
+    fn merges_pools(&self) -> bool {
+        false
+    }
+
     /// Whether the queue can be reached.
     async fn check(&self) -> Result<(), QueueError>;
 }

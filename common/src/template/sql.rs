@@ -8,7 +8,7 @@ use handlebars::{
 };
 use serde_json::Value;
 
-use super::{check, explain, is_path};
+use super::{check, explain};
 
 /// Encloses a value, as JSON, in rendered text. JSON escapes this character, so no value holds it.
 const MARK: char = '\0';
@@ -26,6 +26,8 @@ static SQL: LazyLock<Handlebars<'static>> = LazyLock::new(|| {
 pub struct BoundSql {
     text: Vec<String>,
     pub values: Vec<Option<String>>,
+    /// For each value, whether the user wrote quotes around it.
+    pub quoted: Vec<bool>,
 }
 
 impl BoundSql {
@@ -48,9 +50,10 @@ impl BoundSql {
         }
     }
 
-    fn push_value(&mut self, value: Option<String>) {
+    fn push_value(&mut self, value: Option<String>, is_quoted: bool) {
         self.push_text("");
         self.values.push(value);
+        self.quoted.push(is_quoted);
         self.text.push(String::new());
     }
 }
@@ -58,7 +61,7 @@ impl BoundSql {
 /// Renders a SQL template.
 pub fn render_sql(template: &str, context: &Value) -> Result<BoundSql, String> {
     if !template.contains("{{") {
-        return Ok(BoundSql { text: vec![template.to_owned()], values: Vec::new() });
+        return Ok(BoundSql { text: vec![template.to_owned()], ..BoundSql::default() });
     }
     check_sql(template)?;
     separate(&SQL.render_template(&through_bind(template), context).map_err(explain)?)
@@ -102,12 +105,20 @@ fn through_bind(template: &str) -> String {
     let mut pieces = template.split("{{");
     let mut rewritten = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        let plain = piece.split_once("}}").is_some_and(|(tag, _)| is_path(tag.trim()));
+        let plain = piece.split_once("}}").is_some_and(|(tag, _)| is_value(tag.trim()));
         let escaped = rewritten.ends_with('\\');
         rewritten.push_str(if plain && !escaped { "{{bind " } else { "{{" });
         rewritten.push_str(piece);
     }
     rewritten
+}
+
+/// Whether a tag is one path, such as `record.[Order Date]` or `../params.region`.
+fn is_value(tag: &str) -> bool {
+    let outside_brackets = || tag.split(['[', ']']).step_by(2);
+    tag.starts_with(|c: char| c.is_alphabetic() || "[._".contains(c))
+        && tag != "else"
+        && outside_brackets().all(|part| !part.contains([' ', '~']))
 }
 
 /// Splits rendered text into statement and values, reading just enough SQL to know where a marker stands.
@@ -120,9 +131,9 @@ fn separate(rendered: &str) -> Result<BoundSql, String> {
         if !token.contains(MARK) {
             sql.push_text(token);
         } else if first == MARK {
-            sql.push_value(unmark(token.trim_matches(MARK))?);
+            sql.push_value(unmark(token.trim_matches(MARK))?, false);
         } else if first == '\'' {
-            sql.push_value(fill_literal(token)?);
+            sql.push_value(fill_literal(token)?, true);
         } else if "-/".contains(first) {
             sql.push_text(" ");
         } else {

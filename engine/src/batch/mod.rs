@@ -36,8 +36,9 @@ pub fn split_place(place: i64) -> (usize, u64) {
     ((place >> 40) as usize, (place & ((1 << 40) - 1)) as u64)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Encoding {
+    #[default]
     Arrow,
     /// Rows of PostgreSQL's binary COPY, never decoded.
     Postgres,
@@ -53,6 +54,16 @@ pub enum Batch {
 }
 
 impl Batch {
+    /// For a writer that takes no other encoding.
+    pub fn into_rows(self) -> Result<Rows> {
+        match self {
+            Self::Arrow(rows) => Ok(rows),
+            Self::Postgres { .. } => {
+                Err(Error::internal("undecoded rows reached a writer that takes only Arrow"))
+            }
+        }
+    }
+
     pub fn len(&self) -> usize {
         match self {
             Self::Arrow(rows) => rows.places.len(),

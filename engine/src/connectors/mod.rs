@@ -8,16 +8,16 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use serde_json::Value;
-use tideload_common::definition::{self, Connection};
+use tideload_common::definition::{Connection, Step};
 use tideload_common::location::{self, Location};
 use tideload_common::task::TaskSpec;
 use tideload_common::template;
 
 use crate::attempt::Attempt;
-use crate::database::{Database, Session, SpentMarks};
+use crate::database::{Database, Records, Session, SpentMarks};
+use crate::destination::Destination;
 use crate::error::{Error, Result};
-use crate::source::{Relation, Selection, Source};
+use crate::source::{Selection, Source};
 
 /// A connection with its placeholders read.
 pub struct Endpoint<'a> {
@@ -28,8 +28,13 @@ pub struct Endpoint<'a> {
 
 impl<'a> Endpoint<'a> {
     pub fn of(spec: &'a TaskSpec, name: &'a str) -> Result<Self> {
-        let connection =
-            spec.connections.get(name).ok_or_else(|| Error::internal(format!("no connection `{name}`")))?;
+        Self::new(
+            name,
+            spec.connections.get(name).ok_or_else(|| Error::internal(format!("no connection `{name}`")))?,
+        )
+    }
+
+    pub fn new(name: &'a str, connection: &'a Connection) -> Result<Self> {
         let location = location::expand(&connection.url, connection.base())
             .and_then(|url| Location::parse(&url, connection.base()))
             .map_err(|problem| Error::definition(format!("connection `{name}`: {problem}")))?;
@@ -41,38 +46,32 @@ impl<'a> Endpoint<'a> {
     }
 }
 
+/// What tells one set of our own tables from another: the URL, the work schema and the folder.
+type Home = (String, Option<String>, Option<PathBuf>);
+
 #[derive(Default)]
 pub struct Connectors {
     postgres: postgres::Pool,
-    spent_marks: Mutex<HashMap<(String, Option<String>, Option<PathBuf>), SpentMarks>>,
+    spent_marks: Mutex<HashMap<Home, SpentMarks>>,
 }
 
 impl Connectors {
     pub async fn source(
         &self,
-        at: &Endpoint<'_>,
-        from: &definition::Source,
-        context: &Value,
+        spec: &TaskSpec,
+        step: &Step,
         attempt: &Arc<Attempt>,
     ) -> Result<Box<dyn Source>> {
-        let text = |template: &Option<String>| {
-            template
-                .as_ref()
-                .map(|text| template::render(text, context))
-                .transpose()
-                .map_err(Error::definition)
-        };
-        let sql = |template: &Option<String>| {
-            template
-                .as_ref()
-                .map(|sql| template::render_sql(sql, context))
-                .transpose()
-                .map_err(Error::definition)
-        };
-        let relation = text(&from.table)?.map(Relation::Table).or(sql(&from.query)?.map(Relation::Query));
-        let filter = sql(&from.filter)?;
-        let (selection, attempt) = (relation.map(|relation| Selection { relation, filter }), attempt.clone());
-        Ok(match (&at.location, selection, text(&from.files)?) {
+        let from = step.from.as_ref().ok_or_else(|| Error::internal("an import has no `from`"))?;
+        let (at, attempt) = (Endpoint::of(spec, &from.connection)?, attempt.clone());
+        let selection = Selection::of(from, at.connection, &spec.context).map_err(Error::definition)?;
+        let files = from
+            .files
+            .as_ref()
+            .map(|files| template::render(files, &spec.context))
+            .transpose()
+            .map_err(Error::definition)?;
+        Ok(match (&at.location, selection, files) {
             (Location::Postgres(url), Some(selection), _) => {
                 Box::new(postgres::Reader::open(&self.postgres, url, selection, attempt).await?)
             }
@@ -87,20 +86,49 @@ impl Connectors {
         })
     }
 
+    pub async fn destination(
+        &self,
+        spec: &TaskSpec,
+        step: &Step,
+        attempt: &Arc<Attempt>,
+    ) -> Result<Box<dyn Destination>> {
+        let to = step.to.as_ref().ok_or_else(|| Error::internal("an import has no `to`"))?;
+        let at = Endpoint::of(spec, &to.connection)?;
+        Ok(match (&at.location, &to.file, &to.sql) {
+            (_, Some(_), _) => return Err(at.is_not("a folder")),
+            (_, None, Some(_)) => {
+                Box::new(Records::new(self.database(&at, attempt).await?, to.clone(), spec.context.clone()))
+            }
+            (_, None, None) => Box::new(self.database(&at, attempt).await?),
+        })
+    }
+
     pub async fn database(&self, at: &Endpoint<'_>, attempt: &Arc<Attempt>) -> Result<Database> {
-        let work_schema = at.connection.work_schema.as_deref();
-        let session: Box<dyn Session> = match &at.location {
+        Ok(Database::new(
+            self.session(at, true, attempt).await?,
+            attempt.clone(),
+            self.spent_marks(at.connection),
+        ))
+    }
+
+    pub async fn session(
+        &self,
+        at: &Endpoint<'_>,
+        writable: bool,
+        attempt: &Arc<Attempt>,
+    ) -> Result<Box<dyn Session>> {
+        let (work_schema, attempt) = (at.connection.work_schema.as_deref(), attempt.clone());
+        Ok(match &at.location {
             Location::Postgres(url) => Box::new(
-                postgres::PostgresSession::open(&self.postgres, url, work_schema, attempt.clone()).await?,
+                postgres::PostgresSession::open(self.postgres.server(url)?, work_schema, attempt).await?,
             ),
-            Location::Sqlite(path) => Box::new(sqlite::SqliteSession::open(path).await?),
-            Location::Folder(_) | Location::Http(_) => return Err(at.is_not("a database")),
-        };
-        Ok(Database::new(session, attempt.clone(), self.spent_marks(at.connection)))
+            Location::Sqlite(path) => Box::new(sqlite::SqliteSession::open(path, writable).await?),
+            _ => return Err(at.is_not("a database")),
+        })
     }
 
     pub fn spent_marks(&self, connection: &Connection) -> SpentMarks {
-        let key = (connection.url.clone(), connection.work_schema.clone(), connection.relative_to.clone());
-        self.spent_marks.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone()
+        let home = (connection.url.clone(), connection.work_schema.clone(), connection.relative_to.clone());
+        self.spent_marks.lock().unwrap_or_else(PoisonError::into_inner).entry(home).or_default().clone()
     }
 }

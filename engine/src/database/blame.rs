@@ -3,17 +3,16 @@
 
 use super::merge::Merge;
 use super::state::number;
-use super::{FOREIGN_KEY, quote};
+use super::{FOREIGN_KEY, PLACE, quote, texts};
 use crate::column::{Column, Kind};
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::PLACE;
 use crate::value::{Value, describe_key};
 
 impl Merge<'_> {
     /// Executes `statement(condition on s)` over all rows. If a row is at fault, the error names it.
     pub async fn blaming(&self, statement: impl Fn(&str) -> String) -> Result<u64> {
         if !self.plan.stages_places() {
-            return self.session.execute(&statement("1 = 1"), &[]).await;
+            return self.database.execute(&statement("1 = 1")).await;
         }
         match self.try_statement(&statement("1 = 1")).await? {
             Ok(rows) => Ok(rows),
@@ -23,13 +22,11 @@ impl Merge<'_> {
 
     /// The inner error is a row's fault, and has been rolled back.
     async fn try_statement(&self, sql: &str) -> Result<Result<u64>> {
-        self.session.execute("savepoint tideload", &[]).await?;
-        match self.session.execute(sql, &[]).await {
+        let [set, go_back] = self.dialect.savepoint();
+        self.database.execute(set).await?;
+        match self.database.execute(sql).await {
             Err(error) if error.kind == ErrorKind::BadRow => {
-                self.session
-                    .execute("rollback to savepoint tideload", &[])
-                    .await
-                    .map_err(|_| error.clone())?;
+                self.database.execute(go_back).await.map_err(|_| error.clone())?;
                 Ok(Err(error))
             }
             other => other.map(Ok),
@@ -40,19 +37,12 @@ impl Merge<'_> {
         let (mut first, mut last) = (0, i64::MAX);
         loop {
             // Places have wide gaps between parts, so each round starts from those that exist.
-            let within = format!("from {} where {PLACE} between {first} and {last}", self.staging);
-            let ends = self
-                .session
-                .query(
-                    &format!(
-                        "select min({PLACE}) {within} union all select max({PLACE}) {within} order by 1"
-                    ),
-                    &[],
-                )
-                .await?;
-            let (Some(low), Some(high)) = (number(ends.first()), number(ends.last())) else {
-                return Ok(original);
-            };
+            let sql = format!(
+                "select min({PLACE}), max({PLACE}) from {} where {PLACE} between {first} and {last}",
+                self.staging
+            );
+            let ends = self.database.session.query(&sql, &[]).await?.concat();
+            let [Ok(low), Ok(high)] = texts(&ends).map(str::parse::<i64>) else { return Ok(original) };
             let middle = low + (high - low) / 2;
             match self.try_statement(&statement(&format!("s.{PLACE} between {low} and {middle}"))).await? {
                 // These rows stay written: a later one may clash with them.
@@ -70,11 +60,11 @@ impl Merge<'_> {
     /// Fails with `error` if a staged row meets `condition`.
     pub async fn refuse_where(&self, condition: &str, column: &Column, mut error: Error) -> Result<()> {
         let sql = format!(
-            "select {PLACE}, cast({} as text) from {} as s where {condition} order by 1 limit 1",
-            quote(&column.name),
+            "select {PLACE}, {} from {} s where {condition} order by 1",
+            self.dialect.text(&quote(&column.name)),
             self.staging
         );
-        let rows = self.session.query(&sql, &[]).await?;
+        let rows = self.database.session.query(&self.dialect.first(&sql, 1), &[]).await?;
         let Some(place) = number(rows.first()) else { return Ok(()) };
         if let Some(value) = &rows[0][1] {
             error.message = format!("{} {}", Value::Text(value).shown(), error.message);
@@ -86,8 +76,9 @@ impl Merge<'_> {
         let key: Vec<&Column> =
             self.plan.source_key.iter().map(|&column| &self.plan.columns[column]).collect();
         let texts: String =
-            key.iter().map(|column| format!(", cast({} as text)", quote(&column.name))).collect();
+            key.iter().map(|column| format!(", {}", self.dialect.text(&quote(&column.name)))).collect();
         let rows = self
+            .database
             .session
             .query(&format!("select 1{texts} from {} where {PLACE} = {place}", self.staging), &[])
             .await?;

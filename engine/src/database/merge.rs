@@ -3,32 +3,98 @@
 
 use tideload_common::definition::Mode;
 
-use super::state::number;
-use super::{Database, Dialect, Session, Staging, quote, quoted_list};
-use crate::column::{Column, Kind};
+use super::{Database, Dialect, JoinedUpdate, PLACE, POSITION, quote, quoted_list};
+use crate::column::{self, Column, Kind};
+use crate::destination::Load;
 use crate::error::{Error, Result};
-use crate::plan::{PLACE, POSITION, Plan};
+use crate::outcome::Counts;
+use crate::plan::{self, Plan};
 
 pub(super) struct Merge<'a> {
-    pub session: &'a dyn Session,
+    pub database: &'a Database,
     pub dialect: &'static dyn Dialect,
+    pub load: &'a Load,
     pub plan: &'a Plan,
     pub staging: &'a str,
-    becomes_target: bool,
-    target: String,
+    pub becomes_target: bool,
+    pub target: String,
+    /// What finds a staged row in the target. An append has it only where the primary key is loaded.
+    key: Vec<usize>,
+    /// A table of this commit has a foreign key to this one.
+    pub is_referred_to: bool,
+    /// The columns that refer to rows that are written later, and so are filled last.
+    pub waiting: Vec<usize>,
 }
 
 impl<'a> Merge<'a> {
-    pub fn new(database: &'a Database, plan: &'a Plan, staging: &'a Staging) -> Self {
-        let session = &*database.session;
-        Self {
-            session,
-            dialect: session.dialect(),
+    pub fn new(database: &'a Database, load: &'a Load) -> Result<Self> {
+        let plan = &load.plan;
+        let staging = database.staged.get(&plan.slot).ok_or_else(|| Error::internal("nothing was staged"))?;
+        let key = if plan.key.is_empty() {
+            plan.staged_as(&plan.target.primary_key).unwrap_or_default()
+        } else {
+            plan.key.clone()
+        };
+        let (dialect, target, becomes_target) =
+            (database.dialect(), plan.target.sql(), staging.becomes_target);
+        Ok(Self {
+            database,
+            dialect,
+            load,
             plan,
             staging: &staging.sql,
-            becomes_target: staging.becomes_target,
-            target: plan.target.sql(),
-        }
+            becomes_target,
+            target,
+            key,
+            is_referred_to: false,
+            waiting: Vec::new(),
+        })
+    }
+
+    /// Names the target in an error, so that it is told from the commit's other tables.
+    pub async fn named<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        work.await.map_err(|error| error.writing(&self.plan.target.name))
+    }
+
+    pub fn is(&self, (schema, table): &(String, String)) -> bool {
+        let target = &self.plan.target;
+        let same = |one: &str, other: &str| {
+            one == other || (self.dialect.folds_names() && one.eq_ignore_ascii_case(other))
+        };
+        same(table, &target.table)
+            && (schema.is_empty() || target.schema.as_ref().is_none_or(|own| same(own, schema)))
+    }
+
+    /// The staged columns of a foreign key, if a row can be written with NULL in them and be found again.
+    pub fn can_wait(&self, names: &[String]) -> Option<Vec<usize>> {
+        let columns = names.iter().filter_map(|name| column::find(self.plan.written(), name));
+        let columns: Vec<usize> =
+            columns.filter(|index| self.plan.columns[*index].nullable && !self.key.contains(index)).collect();
+        (!self.key.is_empty() && !columns.is_empty()).then_some(columns)
+    }
+
+    pub fn only_adds(&self) -> bool {
+        let plan = self.plan;
+        let alters = !plan.added.is_empty() || !plan.indexes.is_empty() || !plan.widened.is_empty();
+        plan.mode == Mode::Append
+            && plan.target.exists
+            && self.load.advance.is_none()
+            && plan.assigned_id.is_none()
+            && !alters
+    }
+
+    fn is_by_key(&self) -> bool {
+        self.plan.target.exists
+            && self.plan.mode != Mode::Append
+            && (self.plan.mode != Mode::Replace || self.plan.key_is_indexed)
+    }
+
+    pub fn removes_missing(&self) -> bool {
+        self.plan.target.exists && (self.plan.mode == Mode::Replace || self.plan.to.delete_missing)
+    }
+
+    pub fn deletes_first(&self) -> bool {
+        !self.is_referred_to || !self.is_by_key()
     }
 
     /// A column of `s` or `t`, in the target's type.
@@ -36,44 +102,54 @@ impl<'a> Merge<'a> {
         self.dialect.cast(&format!("{alias}.{}", quote(&column.name)), column)
     }
 
-    fn key(&self) -> impl Iterator<Item = &Column> {
-        self.plan.key.iter().map(|&column| &self.plan.columns[column])
+    pub fn key(&self) -> impl Iterator<Item = &Column> {
+        self.key.iter().map(|&column| &self.plan.columns[column])
     }
 
-    fn key_names(&self) -> String {
+    pub fn key_names(&self) -> String {
         quoted_list(self.key().map(|column| &column.name))
     }
 
-    fn key_matches(&self) -> String {
-        let equal = |column: &Column| format!("t.{} = {}", quote(&column.name), self.value("s", column));
+    /// `target` is `t`, or the table's own name in a statement that can have no alias.
+    fn key_matches(&self, target: &str) -> String {
+        let equal =
+            |column: &Column| format!("{target}.{} = {}", quote(&column.name), self.value("s", column));
         self.key().map(equal).collect::<Vec<_>>().join(" and ")
     }
 
-    fn differ<'c>(&self, columns: impl Iterator<Item = &'c Column>) -> String {
-        self.dialect.differ(
-            &columns.map(|column| (self.value("t", column), self.value("s", column))).collect::<Vec<_>>(),
-        )
+    /// Outside the transaction, since it may be DDL.
+    pub async fn prepare_join(&self) -> Result<()> {
+        if self.is_by_key() && self.load.outcome.counts.read > 0 {
+            self.database.execute(&self.dialect.prepare_join(self.staging, &self.key_names())).await?;
+        }
+        Ok(())
     }
 
     /// Refuses a NULL in the key, and text that the database cannot read or would round.
     pub async fn check_values(&self) -> Result<()> {
         for (index, column) in self.plan.columns.iter().enumerate() {
-            let staged = format!("s.{}", quote(&column.name));
+            let (staged, value) = (format!("s.{}", quote(&column.name)), self.value("s", column));
             if self.plan.key.contains(&index) && self.plan.sources[index].1.nullable {
                 let error = Error::bad_row("a key cannot be NULL")
                     .help("without a key, this row could not be found again");
                 self.refuse_where(&format!("{staged} is null"), column, error).await?;
             }
-            if self.plan.casts(index) {
-                let value = self.value("s", column);
+            if self.plan.casts(index) && value != staged {
                 let parse =
-                    |rows: &str| format!("select count({value}) from {} as s where {rows}", self.staging);
+                    |rows: &str| format!("select count({value}) from {} s where {rows}", self.staging);
                 self.blaming(parse).await.map_err(|error| error.in_column(&column.name))?;
             }
-            if let Some(altered) = self.dialect.cast_alters(&staged, column) {
-                let declared = column.native.as_ref().map_or("", |native| &native.declared);
-                self.refuse_where(&altered, column, Error::bad_row(format!("does not fit {declared}")))
-                    .await?;
+            if let Some(altered) = self
+                .dialect
+                .cast_alters(&staged, column)
+                .filter(|_| self.plan.sources[index].1.declared() != column.declared())
+            {
+                self.refuse_where(
+                    &altered,
+                    column,
+                    Error::bad_row(format!("does not fit {}", column.declared())),
+                )
+                .await?;
             }
         }
         Ok(())
@@ -81,174 +157,231 @@ impl<'a> Merge<'a> {
 
     /// Leaves the latest row of each key, and gives the number of others.
     pub async fn deduplicate(&self) -> Result<u64> {
-        if !self.plan.deduplicates() {
+        let plan = self.plan;
+        if !plan.deduplicates() {
             return Ok(0);
         }
         let key = self.key().map(|column| self.value("s", column)).collect::<Vec<_>>().join(", ");
-        let by_watermark = self.plan.extras.iter().any(|extra| extra.name == POSITION);
-        let order = if by_watermark {
-            format!("{POSITION} desc nulls last, {PLACE} desc")
-        } else {
-            format!("{PLACE} desc")
-        };
-        let staging = self.staging;
-        let sql = format!(
-            "delete from {staging} where {PLACE} in (
-               select {PLACE} from (select {PLACE}, row_number() over (partition by {key} order by {order}) as nth from {staging} as s) as ranked
-               where nth > 1)"
+        let by_watermark =
+            plan.extras.iter().any(|extra| extra.name == plan::POSITION).then(|| POSITION.to_owned());
+        let latest = plan
+            .latest_by
+            .map(|column| self.value("s", &plan.columns[column]))
+            .into_iter()
+            .chain(by_watermark);
+        let order: String = latest
+            .map(|value| format!("case when {value} is null then 1 else 0 end, {value} desc, "))
+            .collect();
+        let ranked = format!(
+            "select {PLACE}, row_number() over (partition by {key} order by {order}{PLACE} desc) as nth from {} s",
+            self.staging
         );
-        self.session.execute(&sql, &[]).await
+        self.database
+            .execute(&self.dialect.delete_chosen(
+                self.staging,
+                PLACE,
+                &format!("select {PLACE} from ({ranked}) ranked where nth > 1"),
+            ))
+            .await
     }
 
     /// A first `append` has no ledger to tell it what the target holds, so it looks.
     pub async fn refuse_overlap(&self) -> Result<()> {
-        let texts = |alias| {
-            self.plan
-                .columns
-                .iter()
-                .map(|column| format!("cast({} as text)", self.value(alias, column)))
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
-        let sql = format!(
-            "select 1 from (select {} from {} as s intersect select {} from {} as t) as shared limit 1",
-            texts("s"),
-            self.staging,
-            texts("t"),
-            self.target
-        );
-        if self.session.query(&sql, &[]).await?.is_empty() {
+        let rows =
+            |from: &str| {
+                let texts =
+                    self.plan.written().iter().enumerate().map(|(n, column)| {
+                        format!("{} as c{n}", self.dialect.text(&self.value("r", column)))
+                    });
+                format!("select {} from {from} r", texts.collect::<Vec<_>>().join(", "))
+            };
+        if !self
+            .database
+            .has_rows(&format!("({} intersect {}) alike", rows(self.staging), rows(&self.target)))
+            .await?
+        {
             return Ok(());
         }
         Err(Error::definition(format!("{} already holds some of these rows, and this load has no watermark there to say which", self.plan.target.name))
             .help("run it once with --full-refresh, which replaces the table, or set `incremental.start` past the rows that it has"))
     }
 
-    /// Writes the `staged` rows by the plan's mode. Gives how many were written, and how many removed.
-    pub async fn write(&self, staged: u64) -> Result<(u64, u64)> {
-        let plan = self.plan;
-        if !plan.target.exists {
-            return self.create().await.map(|()| (staged, 0));
+    /// The condition on the target's rows that are to go, if any are.
+    fn doomed(&self) -> Option<String> {
+        let is_staged =
+            || format!("exists (select 1 from {} s where {})", self.staging, self.key_matches(&self.target));
+        match self.plan.mode {
+            Mode::Delete => Some(is_staged()),
+            _ if !self.removes_missing() => None,
+            _ if self.is_by_key() => Some(format!("not {}", is_staged())),
+            _ => Some("1 = 1".to_owned()),
         }
-        let (target, staging) = (&self.target, self.staging);
-        let by_key = plan.mode == Mode::Upsert || (plan.mode == Mode::Replace && plan.key_is_indexed);
-        let has_work = staged > 0 || plan.mode == Mode::Replace;
-        if by_key && has_work {
-            self.session.execute(&self.dialect.prepare_join(staging, &self.key_names()), &[]).await?;
-        }
-        let removed = match (plan.mode, by_key) {
-            (Mode::Replace, true) => {
-                let sql = format!(
-                    "delete from {target} as t where not exists (select 1 from {staging} as s where {})",
-                    self.key_matches()
-                );
-                self.session.execute(&sql, &[]).await?
-            }
-            (Mode::Replace, false) => self.session.execute(&format!("delete from {target}"), &[]).await?,
-            _ => 0,
-        };
-        if staged == 0 {
-            return Ok((0, removed));
-        }
-        let written = if by_key {
-            self.update().await? + self.insert(true).await?
-        } else {
-            self.insert(false).await.map(|_| staged)?
-        };
-        self.session.renumber(plan).await?;
-        Ok((written, removed))
     }
 
-    async fn create(&self) -> Result<()> {
-        let (plan, target, staging) = (self.plan, &self.target, self.staging);
-        let primary_key = (!plan.key.is_empty()).then(|| format!("primary key ({})", self.key_names()));
-        if !self.becomes_target {
-            let definition = |column: &Column| {
-                format!(
-                    "{} {}",
-                    quote(&column.name),
-                    column.native.as_ref().map_or("", |native| &native.declared)
-                )
-            };
-            let definitions: Vec<_> = plan.columns.iter().map(definition).chain(primary_key).collect();
-            self.session.execute(&format!("create table {target} ({})", definitions.join(", ")), &[]).await?;
-            return self.insert(false).await.map(drop);
+    pub async fn delete(&self, counts: &mut Counts) -> Result<()> {
+        let Some(doomed) = self.doomed() else { return Ok(()) };
+        if self.plan.mode == Mode::Delete {
+            counts.written = self.count_matched("1 = 1").await?;
+            counts.unmatched = counts.read - counts.superseded - counts.written;
         }
-        let statements = [
-            plan.stages_places().then(|| format!("alter table {staging} drop column {PLACE}")),
-            Some(format!("alter table {staging} rename to {}", quote(&plan.target.table))),
-            primary_key.map(|primary_key| format!("alter table {target} add {primary_key}")),
-        ];
-        for statement in statements.into_iter().flatten() {
-            self.session.execute(&statement, &[]).await?;
+        counts.removed =
+            self.database.execute(&format!("delete from {} where {doomed}", self.target)).await?;
+        Ok(())
+    }
+
+    /// Updates and inserts, by the mode, and accounts for the rows that `sift` has left.
+    pub async fn put(&self, counts: &mut Counts) -> Result<()> {
+        let (mode, staged) = (self.plan.mode, counts.read - counts.superseded - counts.unchanged);
+        if self.becomes_target {
+            counts.written = staged;
+            return self.rename_into_place().await;
+        }
+        if staged == 0 || mode == Mode::Delete {
+            return Ok(());
+        }
+        if !self.is_by_key() {
+            self.insert(false).await?;
+            counts.written = staged;
+        } else {
+            // The update's own count is of the target's rows, and leaves out the columns that wait.
+            let changing = self.changing(|_| true);
+            let needs_counting =
+                !changing.is_empty() && (!self.plan.key_is_indexed || !self.waiting.is_empty());
+            let counted =
+                if needs_counting { Some(self.count_matched(&self.differ(&changing)).await?) } else { None };
+            let updated = self.update(&self.changing(|column| !self.waiting.contains(&column))).await?;
+            counts.written = counted.unwrap_or(updated);
+            match mode {
+                Mode::Update => counts.unmatched = staged - self.count_matched("1 = 1").await?,
+                _ => counts.written += self.insert(true).await?,
+            }
+            counts.unchanged += staged.saturating_sub(counts.written + counts.unmatched);
+        }
+        self.database.session.renumber(self.plan).await
+    }
+
+    /// Fills the columns that have waited, and empties them in the rows that are about to go.
+    pub async fn link(&self) -> Result<()> {
+        let waiting = self.changing(|column| self.waiting.contains(&column));
+        if self.plan.mode != Mode::Delete {
+            self.update(&waiting).await?;
+        }
+        if let Some(doomed) = self.doomed().filter(|_| !self.deletes_first()) {
+            let emptied = waiting
+                .iter()
+                .map(|column| format!("{} = null", quote(&column.name)))
+                .collect::<Vec<_>>()
+                .join(", ");
+            self.database.execute(&format!("update {} set {emptied} where {doomed}", self.target)).await?;
         }
         Ok(())
+    }
+
+    /// Of the written columns that `among` picks, those that an update can change. A key of another
+    /// kind than these can be equal and yet be spelt differently: `a` and `A`, 1.0 and 1.00.
+    fn changing(&self, among: impl Fn(usize) -> bool) -> Vec<&Column> {
+        let is_fixed = |index: usize, column: &Column| {
+            self.key.contains(&index)
+                && (matches!(column.kind, Kind::Integer(_) | Kind::Date) || !self.dialect.updates_keys())
+        };
+        self.plan
+            .written()
+            .iter()
+            .enumerate()
+            .filter(|&(index, column)| among(index) && !is_fixed(index, column))
+            .map(|(_, column)| column)
+            .collect()
+    }
+
+    fn differ(&self, columns: &[&Column]) -> String {
+        self.dialect.differ(
+            &columns
+                .iter()
+                .map(|&column| (self.value("t", column), self.value("s", column), column))
+                .collect::<Vec<_>>(),
+        )
+    }
+
+    /// The number of staged rows that have a row in the target for which `condition` holds.
+    async fn count_matched(&self, condition: &str) -> Result<u64> {
+        let sql = format!(
+            "select count(distinct s.{PLACE}) from {} s join {} t on {} where {condition}",
+            self.staging,
+            self.target,
+            self.key_matches("t")
+        );
+        Ok(self.database.number(&sql).await?.unwrap_or(0) as u64)
+    }
+
+    async fn update(&self, columns: &[&Column]) -> Result<u64> {
+        if columns.is_empty() {
+            return Ok(0);
+        }
+        let set: Vec<_> =
+            columns.iter().map(|column| (quote(&column.name), self.value("s", column))).collect();
+        let (on, differ) = (self.key_matches("t"), self.differ(columns));
+        let update = |rows: &str| {
+            self.dialect.update(&JoinedUpdate {
+                target: &self.target,
+                staging: self.staging,
+                on: &on,
+                filter: &format!("{differ} and {rows}"),
+                set: &set,
+            })
+        };
+        self.blaming(update).await
     }
 
     /// Inserts all staged rows, or only those whose key is new.
     async fn insert(&self, only_new: bool) -> Result<u64> {
         let plan = self.plan;
-        let into = self
-            .dialect
-            .insert_into(&self.target, &quoted_list(plan.columns.iter().map(|column| &column.name)));
-        let values = plan.columns.iter().map(|column| self.value("s", column)).collect::<Vec<_>>().join(", ");
+        let written = plan.written().iter().enumerate();
+        let mut pairs: Vec<_> = written
+            .map(|(index, column)| {
+                (
+                    &column.name,
+                    if self.waiting.contains(&index) { "null".to_owned() } else { self.value("s", column) },
+                )
+            })
+            .collect();
+        let mut highest = 0;
+        if let Some(id) = &plan.assigned_id {
+            highest = self
+                .database
+                .number(&format!("select max({}) from {}", quote(&id.name), self.target))
+                .await?
+                .unwrap_or(0);
+            pairs.push((&id.name, String::new()));
+        }
         let from = match self.key().next().filter(|_| only_new) {
             Some(key) => format!(
-                "left join {} as t on {} where t.{} is null and",
+                "left join {} t on {} where t.{} is null and",
                 self.target,
-                self.key_matches(),
+                self.key_matches("t"),
                 quote(&key.name)
             ),
             None => "where".to_owned(),
         };
-        let is_written = |numbered: usize| {
-            plan.columns.iter().any(|column| column.name == plan.target.columns[numbered].name)
-        };
         // Where the target numbers the rows, it does so in the source's order.
-        let order = if plan.target.numbered.iter().all(|(column, _)| is_written(*column)) {
-            String::new()
-        } else {
-            format!("order by s.{PLACE}")
-        };
+        let is_numbered = plan.target.numbered.iter().any(|(column, _)| plan.staged_as(&[*column]).is_none());
+        let order = if is_numbered { format!(" order by s.{PLACE}") } else { String::new() };
+        let (columns, values) = (
+            quoted_list(pairs.iter().map(|(name, _)| *name)),
+            pairs.iter().map(|(_, value)| value.as_str()).collect::<Vec<_>>().join(", "),
+        );
         self.blaming(|rows| {
-            format!("{into} select {values} from {} as s {from} {rows} {order}", self.staging)
+            // While a bad row is sought the rows go in piece by piece, and only their places keep their ids apart.
+            let id = match (&plan.assigned_id, rows) {
+                (None, _) => String::new(),
+                (Some(_), "1 = 1") => format!("{highest} + row_number() over (order by s.{PLACE})"),
+                (Some(_), _) => format!("{highest} + s.{PLACE}"),
+            };
+            self.dialect.insert(
+                plan,
+                &columns,
+                &format!("select {values}{id} from {} s {from} {rows}{order}", self.staging),
+            )
         })
         .await
-    }
-
-    /// Updates the rows that differ, and gives the number of staged rows that changed one.
-    async fn update(&self) -> Result<u64> {
-        let (plan, target, staging) = (self.plan, &self.target, self.staging);
-        // Keys of other kinds can be equal and yet be spelt differently: `a` and `A`, 1.0 and 1.00.
-        let may_change = |(index, column): &(usize, &Column)| {
-            !plan.key.contains(index) || !matches!(column.kind, Kind::Integer(_) | Kind::Date)
-        };
-        let columns: Vec<&Column> =
-            plan.columns.iter().enumerate().filter(may_change).map(|(_, column)| column).collect();
-        if columns.is_empty() {
-            return Ok(0);
-        }
-        let changed = format!("{} and {}", self.key_matches(), self.differ(columns.iter().copied()));
-        let assignments = columns
-            .iter()
-            .map(|column| format!("{} = {}", quote(&column.name), self.value("s", column)))
-            .collect::<Vec<_>>()
-            .join(", ");
-        let mut staged_rows = None;
-        if !plan.key_is_indexed {
-            let sql = format!(
-                "select count(distinct s.{PLACE}) from {staging} as s, {target} as t where {changed}"
-            );
-            staged_rows = number(self.session.query(&sql, &[]).await?.first());
-        }
-        let update = self.dialect.update();
-        let updated = self
-            .blaming(|rows| {
-                format!(
-                    "{update} {target} as t set {assignments} from {staging} as s where {changed} and {rows}"
-                )
-            })
-            .await?;
-        Ok(staged_rows.map_or(updated, |rows| rows as u64))
     }
 }

@@ -3,26 +3,32 @@
 
 mod blame;
 mod commit;
+mod define;
+mod dialect;
 mod ledger;
 mod merge;
 mod name;
+mod records;
 mod session;
 mod state;
 mod statement;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use name::{TableName, quote, quoted_list};
-pub use session::{Dialect, Returned, Session, Staging, Wait};
+pub use dialect::{Dialect, JoinedUpdate, OwnTypes, differ_by, index_name};
+pub use name::{TableName, quote, quoted_list, respell};
+pub use records::Records;
+pub use session::{Listed, Returned, Session, Staging, Texts, Wait, foreign_keys_of, listing_of, texts};
 pub use state::SpentMarks;
 
 use crate::attempt::Attempt;
 use crate::batch::Encoding;
 use crate::column::Column;
-use crate::destination::{Commit, Destination, Planned, Target, Writer};
+use crate::destination::{Destination, ForeignKey, Load, Planned, Target, Writer};
 use crate::error::{Error, Result};
-use crate::incremental::Watermark;
+use crate::incremental::{Advance, Watermark};
 use crate::outcome::Outcome;
 use crate::plan::Plan;
 
@@ -31,20 +37,33 @@ pub const MISSING_TABLE: &str = "42P01";
 pub const NO_PRIVILEGE: &str = "42501";
 pub const FOREIGN_KEY: &str = "23503";
 
+pub const STAGING_PREFIX: &str = "_tideload_stage_";
+
+/// The plan's own columns, as SQL.
+const POSITION: &str = "\"_tideload_position\"";
+const HASH: &str = "\"_tideload_hash\"";
+const EARLIER_HASH: &str = "\"_tideload_earlier_hash\"";
+const PLACE: &str = "\"_tideload_place\"";
+
 pub struct Database {
     session: Box<dyn Session>,
     attempt: Arc<Attempt>,
     spent_marks: SpentMarks,
-    staging: Option<Staging>,
+    /// By slot.
+    staged: BTreeMap<usize, Staging>,
 }
 
 impl Database {
     pub fn new(session: Box<dyn Session>, attempt: Arc<Attempt>, spent_marks: SpentMarks) -> Self {
-        Self { session, attempt, spent_marks, staging: None }
+        Self { session, attempt, spent_marks, staged: BTreeMap::new() }
+    }
+
+    fn dialect(&self) -> &'static dyn Dialect {
+        self.session.dialect()
     }
 
     /// Ends the connections of this task's attempts below `fence`, where the database lets us.
-    pub async fn end_attempts(&self, fence: u32) -> Result<()> {
+    async fn end_attempts(&self, fence: u32) -> Result<()> {
         fail::fail_point!("unfenced", |_| Ok(()));
         self.session.end_attempts(fence).await
     }
@@ -61,8 +80,20 @@ impl Database {
         }
     }
 
-    async fn has_rows(&self, table: &str) -> Result<bool> {
-        Ok(!self.session.query(&format!("select 1 from {table} limit 1"), &[]).await?.is_empty())
+    async fn execute(&self, sql: &str) -> Result<u64> {
+        self.session.execute(sql, &[]).await
+    }
+
+    /// The first value of a query's first row, as a number.
+    async fn number(&self, sql: &str) -> Result<Option<i64>> {
+        Ok(state::number(self.session.query(sql, &[]).await?.first()))
+    }
+
+    async fn has_rows(&self, from: &str) -> Result<bool> {
+        Ok(self
+            .number(&self.dialect().first(&format!("select 1 as found from {from} order by 1"), 1))
+            .await?
+            .is_some())
     }
 }
 
@@ -83,36 +114,87 @@ impl Destination for Database {
         Ok(!target.exists || !self.has_rows(&target.sql()).await?)
     }
 
+    async fn holds(&self, target: &Target, column: &str, value: &str) -> Result<bool> {
+        let (column, dialect) = (quote(column), self.dialect());
+        let sql = format!(
+            "select 1 as found from {} where {column} = $1 or {} = $2 order by 1",
+            target.sql(),
+            dialect.text(&column)
+        );
+        Ok(!self.session.query(&dialect.first(&sql, 1), &[value, value]).await?.is_empty())
+    }
+
     async fn watermark(&self, key: &str) -> Result<Option<(Watermark, i64)>> {
         self.read_watermark(key).await
     }
 
-    fn column_for(&self, source: &Column, existing: Option<&Column>) -> Result<Planned> {
-        self.session.dialect().column_for(source, existing)
+    async fn recall(&self, key: &str) -> Result<Option<String>> {
+        self.prepare_state().await?;
+        self.read_memo(key).await
+    }
+
+    async fn remember(&self, key: &str, body: &str) -> Result<()> {
+        self.transaction(Wait::Briefly, self.write_memo(key, body)).await
+    }
+
+    async fn foreign_keys(&self) -> Result<Vec<ForeignKey>> {
+        self.session.foreign_keys().await
+    }
+
+    fn longest_name(&self) -> usize {
+        self.dialect().longest_name()
+    }
+
+    fn folds_names(&self) -> bool {
+        self.dialect().folds_names()
+    }
+
+    fn column_for(&self, source: &Column, existing: Option<&Column>, indexed: usize) -> Result<Planned> {
+        self.dialect().column_for(source, existing, indexed)
     }
 
     fn takes(&self, encoding: Encoding, source: &Column, target: &Column) -> bool {
-        self.session.dialect().takes(encoding, source, target)
+        self.dialect().takes(encoding, source, target)
     }
 
-    async fn stage(&mut self, plan: &Plan, writers: usize) -> Result<Vec<Box<dyn Writer>>> {
-        let staging = self.staging.insert(self.session.create_staging(plan, writers).await?);
-        self.session.writers(plan, staging, writers).await
+    async fn stage(
+        &mut self,
+        plan: &Plan,
+        _: Option<&Advance>,
+        writers: usize,
+    ) -> Result<Vec<Box<dyn Writer>>> {
+        if let Some(earlier) = self.staged.remove(&plan.slot) {
+            self.session.drop_staging(&earlier).await;
+        }
+        let staging = self.session.create_staging(plan, writers).await?;
+        self.session.writers(plan, self.staged.entry(plan.slot).or_insert(staging), writers).await
     }
 
-    async fn commit(&mut self, plan: &Plan, commit: Commit) -> Result<Outcome> {
-        let staging = self.staging.as_ref().ok_or_else(|| Error::internal("nothing was staged"))?;
-        self.commit_with_mark(self.write_import(plan, staging, commit)).await
+    async fn commit(&mut self, loads: Vec<Load>) -> Result<Outcome> {
+        self.commit_loads(loads).await
     }
 
     async fn discard(&mut self) {
-        if let Some(staging) = self.staging.take() {
+        for staging in std::mem::take(&mut self.staged).into_values() {
             self.session.drop_staging(&staging).await;
         }
     }
 }
 
 impl Target {
+    /// The error for a source's table that is not among the `tables` at `origin`.
+    pub fn is_missing(&self, origin: &str, tables: Vec<Listed>) -> Error {
+        let is_near = |table: &Listed| {
+            !table.table.starts_with("_tideload_")
+                && (table.is_at_home || Some(&table.schema) == self.schema.as_ref())
+        };
+        let help = tideload_common::suggest::nearest(
+            &self.table,
+            tables.into_iter().filter(is_near).map(|table| table.table),
+        );
+        Error::definition(format!("{origin} has no table {}", self.name)).help(help)
+    }
+
     /// The table's name in SQL.
     pub fn sql(&self) -> String {
         self.schema.iter().chain([&self.table]).map(|part| quote(part)).collect::<Vec<_>>().join(".")

@@ -44,3 +44,45 @@ impl TableName {
         }
     }
 }
+
+/// Rewrites our own SQL for a database that quotes names with `quote_mark` and takes `?` for each
+/// parameter. Gives the statement, and the parameters in the order of their marks.
+pub fn respell(sql: &str, quote_mark: char, params: &[&str]) -> (String, Vec<Option<String>>) {
+    let (mut respelt, mut ordered) = (String::with_capacity(sql.len()), Vec::new());
+    let (mut chars, mut inside) = (sql.chars().peekable(), None);
+    while let Some(c) = chars.next() {
+        match (inside, c) {
+            (Some('"'), '"') if chars.next_if_eq(&'"').is_some() => {
+                respelt.push_str(if quote_mark == '"' { "\"\"" } else { "\"" })
+            }
+            (None | Some('"'), '"') => {
+                inside = inside.xor(Some(c));
+                respelt.push(quote_mark);
+            }
+            (Some('"'), _) if c == quote_mark => respelt.extend([c, c]),
+            (None | Some('\''), '\'') => {
+                inside = inside.xor(Some(c));
+                respelt.push(c);
+            }
+            (None, '$') if let Some(digit) = chars.next_if(char::is_ascii_digit) => {
+                ordered.push(params.get(digit as usize - '1' as usize).map(|&param| param.to_owned()));
+                respelt.push('?');
+            }
+            _ => respelt.push(c),
+        }
+    }
+    (respelt, ordered)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_names_and_parameters_are_respelt() {
+        let (sql, params) =
+            respell(r#"select "a""b`$1", '"$1''' from t where x = $2 and y = $1"#, '`', &["one", "two"]);
+        assert_eq!(sql, r#"select `a"b``$1`, '"$1''' from t where x = ? and y = ?"#);
+        assert_eq!(params, [Some("two".to_owned()), Some("one".to_owned())]);
+    }
+}

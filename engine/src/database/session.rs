@@ -1,16 +1,15 @@
-//! What a SQL database's connector supplies: a connection, and the few places where its SQL differs.
+//! A connection to a SQL database, as its connector supplies it.
 
 use async_trait::async_trait;
 use tideload_common::template::BoundSql;
 
-use crate::batch::Encoding;
-use crate::column::Column;
-use crate::destination::{Planned, Target, Writer};
+use super::Dialect;
+use crate::destination::{ForeignKey, Target, Writer};
 use crate::error::Result;
 use crate::plan::Plan;
 
 /// A table that holds a load until its commit.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Staging {
     pub sql: String,
     /// It has the new target's types and durability, and is renamed into place.
@@ -33,19 +32,36 @@ pub struct Returned {
     pub first_row: Option<serde_json::Map<String, serde_json::Value>>,
 }
 
-/// One connection, in the name of one attempt. Parameters are `$1`, `$2`, and bound as text.
+#[derive(Clone, Debug, Default)]
+pub struct Listed {
+    /// Empty where the database has none.
+    pub schema: String,
+    pub table: String,
+    /// A view or a partition: loaded only when it is named.
+    pub is_view: bool,
+    /// In the current schema.
+    pub is_at_home: bool,
+}
+
+/// Rows with every value in its text form.
+pub type Texts = Vec<Vec<Option<String>>>;
+
+/// One connection, in the name of one attempt. Our own SQL has names in double quotes and
+/// parameters as `$1`, bound as text; a session whose database wants them otherwise rewrites them.
 #[async_trait]
 pub trait Session: Send + Sync {
     fn dialect(&self) -> &'static dyn Dialect;
 
+    /// The server or the file, without credentials.
+    fn origin(&self) -> &str;
+
     /// The SQL name of one of our own tables.
     fn own_table(&self, name: &str) -> String;
 
-    /// Gives the number of rows changed.
+    /// Gives the number of rows that it matched.
     async fn execute(&self, sql: &str, params: &[&str]) -> Result<u64>;
 
-    /// Gives every value in its text form.
-    async fn query(&self, sql: &str, params: &[&str]) -> Result<Vec<Vec<Option<String>>>>;
+    async fn query(&self, sql: &str, params: &[&str]) -> Result<Texts>;
 
     /// Runs a user's statement.
     async fn run(&self, statement: &BoundSql) -> Result<Returned>;
@@ -55,17 +71,34 @@ pub trait Session: Send + Sync {
     /// Ends the transaction with `commit` or `rollback`.
     async fn end(&self, how: &str) -> Result<()>;
 
-    /// Takes turns with Tideload's other writers of `name`, until the transaction ends.
-    async fn lock(&self, name: &str, shared: bool) -> Result<()>;
+    /// Takes turns with Tideload's other writers of `name`, until the transaction ends. Says
+    /// whether it could; otherwise a row of our state serves as the lock.
+    async fn lock(&self, _name: &str, _shared: bool) -> Result<bool> {
+        Ok(false)
+    }
 
-    /// Ends the connections of this task's attempts below `fence`, and drops what they staged.
+    /// Ends the connections of this task's attempts below `fence`, and drops what they staged, as
+    /// far as the database lets us.
     async fn end_attempts(&self, fence: u32) -> Result<()>;
 
-    /// Makes the schema of our own tables if it is missing.
-    async fn create_work_schema(&self) -> Result<()>;
+    /// Another connection of the same attempt, numbered from 1, if writing over several helps.
+    async fn another(&self, _number: usize) -> Result<Option<Box<dyn Session>>> {
+        Ok(None)
+    }
 
-    /// What an administrator must grant for us to use our own `tables`, if the database has grants.
-    fn grants(&self, tables: &str) -> Option<String>;
+    /// Makes the schema of our own tables if it is missing.
+    async fn create_work_schema(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// What an administrator must grant for us to use our own `tables`, if we can tell.
+    fn grants(&self, _tables: &[String]) -> Option<String> {
+        None
+    }
+
+    async fn tables(&self) -> Result<Vec<Listed>>;
+
+    async fn foreign_keys(&self) -> Result<Vec<ForeignKey>>;
 
     async fn target(&self, name: &str) -> Result<Target>;
 
@@ -78,40 +111,35 @@ pub trait Session: Send + Sync {
     async fn drop_staging(&self, staging: &Staging);
 
     /// Moves the target's sequences past the numbers that were loaded.
-    async fn renumber(&self, plan: &Plan) -> Result<()>;
+    async fn renumber(&self, _plan: &Plan) -> Result<()> {
+        Ok(())
+    }
 }
 
-pub trait Dialect: Send + Sync {
-    /// As in `Destination`.
-    fn column_for(&self, source: &Column, existing: Option<&Column>) -> Result<Planned>;
+/// Gathers rows of child schema, child table, parent schema, parent table, key's name and column,
+/// in which each key's rows follow one another.
+pub fn foreign_keys_of(rows: Texts) -> Vec<ForeignKey> {
+    let key = |rows: &[Vec<Option<String>>]| {
+        let text = |column: usize| rows[0][column].clone().unwrap_or_default();
+        ForeignKey {
+            child: (text(0), text(1)),
+            parent: (text(2), text(3)),
+            columns: rows.iter().filter_map(|row| row[5].clone()).collect(),
+        }
+    };
+    rows.chunk_by(|one, other| one[..5] == other[..5]).map(key).collect()
+}
 
-    /// As in `Destination`.
-    fn takes(&self, _encoding: Encoding, _source: &Column, _target: &Column) -> bool {
-        false
-    }
+/// Reads rows of schema, table, whether it is a view and whether it is at home, the last two as 1 or 0.
+pub fn listing_of(rows: Texts) -> Vec<Listed> {
+    let listed = |row: Vec<Option<String>>| {
+        let [schema, table, is_view, is_at_home] = texts(&row).map(str::to_owned);
+        Listed { schema, table, is_view: is_view == "1", is_at_home: is_at_home == "1" }
+    };
+    rows.into_iter().map(listed).collect()
+}
 
-    /// The type of text that sorts by its bytes.
-    fn name_type(&self) -> &'static str;
-
-    fn bytes_type(&self) -> &'static str;
-
-    /// The start of an insert that writes the values given and fails rather than skip a row.
-    fn insert_into(&self, table: &str, columns: &str) -> String;
-
-    /// The start of an update that fails rather than skip a row.
-    fn update(&self) -> &'static str;
-
-    /// The staged `value`, in the type of its target `column`.
-    fn cast(&self, value: &str, column: &Column) -> String;
-
-    /// A condition that holds if `cast` would round or cut `value`, where it can.
-    fn cast_alters(&self, _value: &str, _column: &Column) -> Option<String> {
-        None
-    }
-
-    /// A condition that holds if any pair of values differs at all, whatever the collation.
-    fn differ(&self, pairs: &[(String, String)]) -> String;
-
-    /// What makes joins on the staged `key` fast.
-    fn prepare_join(&self, staging: &str, key: &str) -> String;
+/// A row's first values, with NULL as empty text.
+pub fn texts<const N: usize>(row: &[Option<String>]) -> [&str; N] {
+    std::array::from_fn(|column| row.get(column).and_then(Option::as_deref).unwrap_or_default())
 }

@@ -1,8 +1,10 @@
 //! `_tideload_state`, the truth about progress. Its rows, by `name`:
 //!
-//! - `format`: `version` is the format of this table and of `_tideload_window`.
+//! - `format`: `version` is the format of our tables.
 //! - `task:UUID`: `version` is the fence, the lowest attempt that may commit. `body` is the mark.
 //! - `watermark:KEY`: `version` counts the commits. `body` is the watermark.
+//! - `memo:KEY`: `body` is what a later load wants to know of an earlier one.
+//! - `lock:TARGET`: locked by a commit, where the database has no named locks.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -11,9 +13,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::{Builder, Uuid};
 
-use super::{Database, MISSING_TABLE, NO_PRIVILEGE, Wait};
+use super::{Database, MISSING_TABLE, NO_PRIVILEGE, OwnTypes, Wait, respell, texts};
 use crate::error::{Error, ErrorKind, Result};
-use crate::incremental::{Advance, Watermark};
+use crate::incremental::{Advance, Watermark, shortened};
 use crate::outcome::Outcome;
 
 const FORMAT: i64 = 1;
@@ -41,8 +43,14 @@ impl SpentMarks {
     }
 }
 
+/// The lowest id of a task whose rows in our tables are kept.
+pub(super) fn oldest_task() -> Uuid {
+    let cutoff = (SystemTime::now() - MARKS_KEPT).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    Builder::from_unix_timestamp_millis(cutoff.as_millis() as u64, &[0; 10]).into_uuid()
+}
+
 impl Database {
-    fn state(&self) -> String {
+    pub(super) fn state(&self) -> String {
         self.session.own_table("_tideload_state")
     }
 
@@ -50,56 +58,100 @@ impl Database {
         self.session.own_table("_tideload_window")
     }
 
-    fn task_row(&self) -> String {
+    pub(super) fn task_row(&self) -> String {
         format!("task:{}", self.attempt.task)
     }
 
     /// Creates our tables where they are missing, and refuses those of a later release.
     pub(super) async fn prepare_state(&self) -> Result<()> {
-        let format = self
-            .session
-            .query(&format!("select version from {} where name = 'format'", self.state()), &[])
-            .await;
-        let prepared = match format.map(|rows| number(rows.first())) {
+        let OwnTypes { name, text, number, hash } = self.dialect().own_types();
+        let tables = [
+            (
+                self.state(),
+                format!(
+                    "name {name} not null primary key, target {name}, version {number} not null, body {text}"
+                ),
+            ),
+            (
+                self.window(),
+                format!(
+                    "ledger {number} not null, hash {hash} not null, turn {number} not null, position {number}, copies {number} not null, primary key (ledger, hash, turn)"
+                ),
+            ),
+        ];
+        let format = format!("insert into {} (name, version) values ('format', {FORMAT})", self.state());
+        let prepared = match self
+            .number(&format!("select version from {} where name = 'format'", self.state()))
+            .await
+        {
             Ok(Some(FORMAT)) => Ok(()),
-            Ok(Some(later)) => Err(Error::new(
-                ErrorKind::Refused,
-                format!("{} has format {later}, and this release reads format {FORMAT}", self.state()),
-            )
-            .help("upgrade Tideload")),
-            Err(error) if error.code.as_deref() != Some(MISSING_TABLE) => Err(error),
-            _ => self.transaction(Wait::Briefly, self.create_state()).await,
+            Ok(Some(later)) => {
+                let message =
+                    format!("{} has format {later}, and this release reads format {FORMAT}", self.state());
+                Err(Error::new(ErrorKind::Refused, message).help("upgrade Tideload"))
+            }
+            Err(error) if ![Some(MISSING_TABLE), Some(NO_PRIVILEGE)].contains(&error.code.as_deref()) => {
+                Err(error)
+            }
+            _ => {
+                async {
+                    self.create_own(&tables).await?;
+                    self.transaction(Wait::Briefly, self.insert_row("format", FORMAT)).await.map(drop)
+                }
+                .await
+            }
         };
-        prepared.map_err(|error| match self.session.grants(&format!("{}, {}", self.state(), self.window())) {
-            Some(grants) if error.code.as_deref() == Some(NO_PRIVILEGE) => error.help(format!(
-                "set the connection's `work_schema` to a schema where this account may create tables, or have an administrator run:\n    {};\n    {grants};",
-                self.state_ddl().join(";\n    ")
-            )),
+        prepared.map_err(|error| match self.session.grants(&tables.each_ref().map(|(table, _)| table.clone())) {
+            Some(grants) if error.code.as_deref() == Some(NO_PRIVILEGE) => {
+                let statements = tables.iter().map(|(table, columns)| format!("create table {table} ({columns})")).chain([format, grants]);
+                let script = respell(&statements.collect::<Vec<_>>().join(";\n    "), self.dialect().quote_mark(), &[]).0;
+                error.help(format!("set the connection's `work_schema` to a schema where this account may create tables, or have an administrator run:\n    {script};"))
+            }
             _ => error,
         })
     }
 
-    async fn create_state(&self) -> Result<()> {
-        self.session.lock(&self.state(), false).await?;
-        self.session.create_work_schema().await?;
-        for statement in self.state_ddl() {
-            self.session.execute(&statement, &[]).await?;
+    /// Creates those of `tables`, each a name and its columns, that are missing. Several may try at once.
+    pub(super) async fn create_own(&self, tables: &[(String, String)]) -> Result<()> {
+        for (table, columns) in tables {
+            let exists = async || Ok::<_, Error>(self.session.target(table).await?.exists);
+            let create = async {
+                self.session.create_work_schema().await?;
+                self.execute(&format!("create table {table} ({columns})")).await
+            };
+            if !exists().await?
+                && let Err(error) = create.await
+                && !exists().await?
+            {
+                return Err(error);
+            }
         }
         Ok(())
     }
 
-    fn state_ddl(&self) -> [String; 3] {
-        let (state, window, dialect) = (self.state(), self.window(), self.session.dialect());
-        let (name, bytes) = (dialect.name_type(), dialect.bytes_type());
-        [
-            format!(
-                "create table if not exists {state} (name {name} primary key, target text, version bigint not null, body text)"
-            ),
-            format!(
-                "create table if not exists {window} (ledger bigint, hash {bytes}, position bigint, copies bigint not null, primary key (ledger, hash))"
-            ),
-            format!("insert into {state} (name, version) values ('format', {FORMAT}) on conflict do nothing"),
-        ]
+    /// Says whether the row was new.
+    async fn insert_row(&self, name: &str, version: i64) -> Result<bool> {
+        let sql = self.dialect().insert_if_absent(&self.state(), "name, version", &format!("$1, {version}"));
+        let inserted = self.session.execute(&sql, &[name]).await;
+        // Where that statement cannot wait for a rival, one of the two fails on the key.
+        let lost_race = |error: Error| {
+            if error.kind == ErrorKind::BadRow { Error::unavailable(error.message.clone()) } else { error }
+        };
+        Ok(inserted.map_err(lost_race)? == 1)
+    }
+
+    /// Takes turns with Tideload's other writers of `target`, until the transaction ends.
+    pub(super) async fn lock(&self, target: &str, shared: bool) -> Result<()> {
+        let name = format!("lock:{}", shortened(target));
+        if !self.session.lock(target, shared).await? && !self.insert_row(&name, 0).await? {
+            self.session
+                .execute(
+                    &format!("update {} set version = version + 1 where name = $1", self.state()),
+                    &[&name],
+                )
+                .await?;
+        }
+        Ok(())
     }
 
     fn check_age(&self) -> Result<()> {
@@ -115,32 +167,30 @@ impl Database {
 
     pub(super) async fn raise_fence(&self, fence: u32) -> Result<Option<Outcome>> {
         self.check_age()?;
+        let (state, row) = (self.state(), self.task_row());
+        if self.insert_row(&row, fence.into()).await? {
+            return Ok(None);
+        }
         let sql = format!(
-            "insert into {} as state (name, version) values ($1, {fence}) on conflict (name) do update
-             set version = case when state.version < {fence} then {fence} else state.version end returning body",
-            self.state()
+            "update {state} set version = case when version < {fence} then {fence} else version end where name = $1"
         );
-        let rows = self.session.query(&sql, &[&self.task_row()]).await?;
-        rows.into_iter().flatten().flatten().next().map(|mark| self.decode(&mark)).transpose()
+        self.session.execute(&sql, &[&row]).await?;
+        self.read_row(&row).await?.map(|(_, mark)| self.decode(&mark)).transpose()
     }
 
     /// Locks the task's row for this transaction, unless a later attempt has raised the fence.
     pub(super) async fn pass_fence(&self) -> Result<()> {
         fail::fail_point!("unfenced", |_| Ok(()));
         self.check_age()?;
-        let attempt = self.attempt.number;
+        let (attempt, row) = (self.attempt.number, self.task_row());
         let sql = format!(
-            "insert into {} as state (name, version) values ($1, {attempt}) on conflict (name) do update
-             set version = {attempt} where state.version <= {attempt} and state.body is null",
+            "update {} set version = {attempt} where name = $1 and version <= {attempt} and body is null",
             self.state()
         );
-        match self.session.execute(&sql, &[&self.task_row()]).await? {
-            1 => Ok(()),
-            _ => {
-                self.attempt.set_in_doubt(true);
-                Err(Error::new(ErrorKind::Stopped, "a later attempt has taken this task over"))
-            }
+        if self.insert_row(&row, attempt.into()).await? || self.session.execute(&sql, &[&row]).await? == 1 {
+            return Ok(());
         }
+        Err(self.attempt.overtaken())
     }
 
     pub(super) async fn write_mark(&self, outcome: &Outcome) -> Result<()> {
@@ -152,78 +202,106 @@ impl Database {
             )
             .await?;
         if let Some(spent) = self.spent_marks.due() {
-            let cutoff =
-                (SystemTime::now() - MARKS_KEPT).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-            let oldest = Builder::from_unix_timestamp_millis(cutoff.as_millis() as u64, &[0; 10]).into_uuid();
             let spent: String = spent.iter().map(|task| format!(", 'task:{task}'")).collect();
-            let sql = format!(
-                "delete from {state} where name in (''{spent}) or (name > 'task:' and name < 'task:{oldest}')"
-            );
-            self.session.execute(&sql, &[]).await?;
+            self.execute(&format!(
+                "delete from {state} where name in ('task:'{spent}) or (name > 'task:' and name < 'task:{}')",
+                oldest_task()
+            ))
+            .await?;
         }
         Ok(())
     }
 
+    /// Its version and its body, if it has one.
+    async fn read_row(&self, name: &str) -> Result<Option<(i64, String)>> {
+        let rows = self
+            .session
+            .query(&format!("select version, body from {} where name = $1", self.state()), &[name])
+            .await?;
+        Ok(number(rows.first()).zip(rows.into_iter().next().and_then(|mut row| row.pop()?)))
+    }
+
+    pub(super) async fn read_memo(&self, key: &str) -> Result<Option<String>> {
+        Ok(self.read_row(&format!("memo:{}", shortened(key))).await?.map(|(_, body)| body))
+    }
+
+    pub(super) async fn write_memo(&self, key: &str, body: &str) -> Result<()> {
+        let name = format!("memo:{}", shortened(key));
+        self.insert_row(&name, 0).await?;
+        self.session
+            .execute(&format!("update {} set body = $1 where name = $2", self.state()), &[body, &name])
+            .await
+            .map(drop)
+    }
+
+    pub(super) async fn forget_memo(&self, key: &str) -> Result<()> {
+        self.session
+            .execute(
+                &format!("delete from {} where name = $1", self.state()),
+                &[&format!("memo:{}", shortened(key))],
+            )
+            .await
+            .map(drop)
+    }
+
     pub(super) async fn read_watermark(&self, key: &str) -> Result<Option<(Watermark, i64)>> {
-        let sql = format!("select version, body from {} where name = $1", self.state());
-        let rows = self.session.query(&sql, &[&format!("watermark:{key}")]).await?;
-        let stored = number(rows.first()).zip(rows.first().and_then(|row| row[1].as_deref()));
-        stored.map(|(version, body)| Ok((self.decode(body)?, version))).transpose()
+        self.read_row(&format!("watermark:{key}"))
+            .await?
+            .map(|(version, body)| Ok((self.decode(&body)?, version)))
+            .transpose()
     }
 
     /// Stores the new watermark, if the stored one is still the one that the run started from.
     pub(super) async fn swap_watermark(&self, advance: &Advance, target: &str) -> Result<()> {
-        let state = self.state();
-        let sql = match advance.version {
-            Some(version) => format!(
-                "update {state} set target = $2, body = $3, version = version + 1 where name = $1 and version = {version}"
-            ),
-            // Versions start from the clock, so that a watermark made anew repeats none.
-            None => format!(
-                "insert into {state} (name, target, body, version) values ($1, $2, $3, {}) on conflict do nothing",
-                chrono::Utc::now().timestamp_micros()
-            ),
-        };
-        match self
-            .session
-            .execute(&sql, &[&format!("watermark:{}", advance.key), target, &encode(&advance.watermark)?])
-            .await?
+        let (name, next) = (format!("watermark:{}", advance.key), advance.next_version);
+        let is_ours = advance.version.is_some() || self.insert_row(&name, next).await?;
+        let sql = format!(
+            "update {} set target = $1, body = $2, version = {next} where name = $3 and version = {}",
+            self.state(),
+            advance.version.unwrap_or(next)
+        );
+        if is_ours
+            && self.session.execute(&sql, &[&shortened(target), &encode(&advance.watermark)?, &name]).await?
+                == 1
         {
-            1 => Ok(()),
-            _ => Err(Error::unavailable(format!("another run moved the watermark of {target} meanwhile"))
-                .help("run it again")),
+            return Ok(());
         }
+        Err(Advance::lost_race())
     }
 
     /// Removes the watermarks of `target`, apart from `kept`: the rows that they stood for are gone.
     pub(super) async fn forget_watermarks(&self, target: &str, kept: Option<&str>) -> Result<()> {
-        let sql = format!(
-            "delete from {} where name > 'watermark:' and target = $1 and name <> $2 returning name, body",
-            self.state()
-        );
-        for row in
-            self.session.query(&sql, &[target, &format!("watermark:{}", kept.unwrap_or_default())]).await?
+        let state = self.state();
+        for row in self
+            .session
+            .query(
+                &format!("select name, body from {state} where name > 'watermark:' and target = $1"),
+                &[&shortened(target)],
+            )
+            .await?
         {
-            if let [Some(name), Some(body)] = &row[..] {
-                self.clear_ledger(self.decode::<Watermark>(body)?.ledger(&name["watermark:".len()..]))
-                    .await?;
+            let [name, body] = texts(&row);
+            let key = &name["watermark:".len()..];
+            if Some(key) != kept {
+                self.clear_ledger(self.decode::<Watermark>(body)?.ledger(key)).await?;
+                self.session.execute(&format!("delete from {state} where name = $1"), &[name]).await?;
             }
         }
         Ok(())
     }
 
-    fn decode<T: DeserializeOwned>(&self, body: &str) -> Result<T> {
+    pub(super) fn decode<T: DeserializeOwned>(&self, body: &str) -> Result<T> {
         serde_json::from_str(body).map_err(|error| {
             Error::new(ErrorKind::Refused, format!("a row of {} is damaged: {error}", self.state()))
         })
     }
 }
 
-fn encode(body: &impl Serialize) -> Result<String> {
+pub(super) fn encode(body: &impl Serialize) -> Result<String> {
     serde_json::to_string(body).map_err(Error::internal)
 }
 
 /// The first value of a row, as a number.
 pub(super) fn number(row: Option<&Vec<Option<String>>>) -> Option<i64> {
-    row?.first()?.as_deref()?.parse().ok()
+    crate::value::number::whole_number(row?.first()?.as_deref()?)
 }

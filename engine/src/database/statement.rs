@@ -22,7 +22,23 @@ impl Database {
         self.attempt.set_in_doubt(true);
         let result = self.session.run(statement).await;
         self.attempt.set_in_doubt(result.as_ref().is_err_and(|error| error.kind == ErrorKind::Unavailable));
-        result.map(outcome).map_err(as_refusal)
+        result.map(outcome).map_err(|error| match as_refusal(error) {
+            error if error.help.is_some() => error,
+            error => {
+                error.help("with `transaction: false`, what it did before this error may have been committed")
+            }
+        })
+    }
+
+    /// Ends such a statement's earlier attempts, and fails if it is open whether one took effect.
+    pub async fn fence_bare(&mut self, fence: u32) -> Result<()> {
+        self.end_attempts(fence).await?;
+        if self.attempt.in_doubt() {
+            let message = "the statement was interrupted, and with `transaction: false` nothing records whether it took effect";
+            return Err(Error::new(ErrorKind::Refused, message)
+                .help("look at the database, and submit the job again if it did not"));
+        }
+        Ok(())
     }
 }
 

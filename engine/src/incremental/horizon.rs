@@ -7,11 +7,11 @@ use tideload_common::definition::LookBack;
 use tideload_common::position::Position;
 
 use super::Watermark;
-use crate::column::Kind;
+use super::present::Present;
+
 use crate::error::{Error, Result};
 use crate::outcome::count_of;
 use crate::source::{ANYONE, Source, Transactions};
-use crate::value::time::{DAY, HOUR};
 
 const DEFAULT_TIME: LookBack = LookBack::Time(Duration::from_secs(24 * 3600));
 const DEFAULT_COUNT: LookBack = LookBack::Count(10_000);
@@ -19,13 +19,8 @@ const DEFAULT_COUNT: LookBack = LookBack::Count(10_000);
 /// The pauses in which open transactions may end before the bound is left for a later run.
 const PAUSES_MILLIS: [u64; 6] = [2, 8, 20, 70, 150, 250];
 
-/// The widest that a wall clock is from UTC.
-const FURTHEST_WEST: i64 = 12 * HOUR;
-const FURTHEST_EAST: i64 = 14 * HOUR;
-
 pub struct Horizon {
-    clock: i64,
-    has_zone: bool,
+    pub present: Present,
     look_back: Option<LookBack>,
     rule: Rule,
 }
@@ -47,13 +42,13 @@ impl Horizon {
         watermark: &mut Watermark,
     ) -> Result<Self> {
         let kind = source.shape().columns[column].kind;
-        let has_zone = matches!(kind, Kind::Instant(_));
-        let mut horizon = Self { clock: source.clock().await?, has_zone, look_back, rule: Rule::LookBack };
+        let present = Present::new(source.clock().await?, source.shape(), column);
+        let mut horizon = Self { present, look_back, rule: Rule::LookBack };
         if let Some(transactions) = source.transactions(column) {
             let ceiling = if kind.is_number() {
                 Position::Number(i64::MAX - 1)
             } else {
-                Position::Time(horizon.ceiling())
+                Position::Time(present.latest())
             };
             if let Some(bound) = watermark.bound.filter(|bound| !bound.comparable(ceiling)) {
                 return Err(Error::definition(format!(
@@ -64,25 +59,9 @@ impl Horizon {
             // In this order: whoever stamped a row below `highest` had begun before we looked.
             let highest = transactions.highest(column, watermark.bound, ceiling).await?;
             horizon.rule =
-                settle(transactions, highest.map(|highest| horizon.capped(highest, 0)), watermark).await?;
+                settle(transactions, highest.map(|highest| present.capped(highest, 0)), watermark).await?;
         }
         Ok(horizon)
-    }
-
-    /// Times above this are in the future, whatever zone they were written in.
-    pub fn ceiling(&self) -> i64 {
-        self.clock + FURTHEST_EAST
-    }
-
-    /// `position`, or if that is lower the lowest stamp that the source could have given `ago`.
-    /// A stamp with no zone may come from any wall clock, or be just the date on it.
-    fn capped(&self, position: Position, ago: i64) -> Position {
-        let anywhere = (self.clock - FURTHEST_WEST).div_euclid(DAY) * DAY;
-        match position {
-            Position::Number(_) => position,
-            Position::Time(time) if self.has_zone => Position::Time(time.min(self.clock - ago)),
-            Position::Time(time) => Position::Time(time.min(self.clock - ago).min(anywhere)),
-        }
     }
 
     /// Moves the bound as far as is safe, and says by which rule.
@@ -100,7 +79,8 @@ impl Horizon {
             ),
             Rule::LookBack => (highest, self.look_back.or(Some(default)), String::new()),
         };
-        if let Some(from) = from {
+        // What the source gave as its highest may be a number in the future.
+        if let Some(from) = from.min(highest) {
             let back = match (from, look_back) {
                 (_, None | Some(LookBack::Count(0))) => 0,
                 (Position::Time(_), Some(LookBack::Time(time))) => time.as_micros() as i64,
@@ -113,7 +93,7 @@ impl Horizon {
                     .help("give a duration such as 2h for a time, and a plain number for a number"));
                 }
             };
-            let bound = self.capped(from.with(from.value().saturating_sub(back)), back);
+            let bound = self.present.capped(from.with(from.value().saturating_sub(back)), back);
             watermark.bound = watermark.bound.max(Some(bound));
         }
         if let Some(look_back) = look_back {
@@ -123,8 +103,14 @@ impl Horizon {
     }
 }
 
-fn is_among(name: &str, open: &[String]) -> bool {
-    open.iter().any(|open| open == name || open == ANYONE)
+/// Leaves of `awaited` those that may be among the transactions that are `open` now.
+fn narrow(awaited: &mut Vec<String>, open: &[String]) {
+    let has_anyone = |names: &[String]| names.iter().any(|name| name == ANYONE);
+    match (has_anyone(awaited), has_anyone(open)) {
+        (_, true) => {}
+        (true, false) => *awaited = open.to_vec(),
+        (false, false) => awaited.retain(|name| open.contains(name)),
+    }
 }
 
 /// Waits briefly for the transactions that are open now. If they outlast that, `highest` is kept
@@ -135,7 +121,8 @@ async fn settle(
     watermark: &mut Watermark,
 ) -> Result<Rule> {
     let mut open = transactions.open().await?;
-    let earlier = watermark.pending.take_if(|(_, awaited)| !awaited.iter().any(|name| is_among(name, &open)));
+    watermark.pending.iter_mut().for_each(|(_, awaited)| narrow(awaited, &open));
+    let earlier = watermark.pending.take_if(|(_, awaited)| awaited.is_empty());
     // A transaction that has outlasted a whole interval will not end for our pauses.
     let pauses =
         if watermark.pending.is_some() || highest <= watermark.bound { &[][..] } else { &PAUSES_MILLIS };
@@ -144,8 +131,7 @@ async fn settle(
             break;
         }
         tokio::time::sleep(Duration::from_millis(pause)).await;
-        let still_open = transactions.open().await?;
-        open.retain(|name| is_among(name, &still_open));
+        narrow(&mut open, &transactions.open().await?);
     }
     if open.is_empty() || highest <= watermark.bound {
         return Ok(Rule::Transactions { settled: highest, open: 0 });

@@ -3,6 +3,7 @@
 //! changes nothing; `append` writes only what the destination's ledger does not already count.
 
 mod horizon;
+mod present;
 mod watermark;
 mod window;
 
@@ -26,6 +27,7 @@ pub struct Advance {
     pub key: String,
     /// The version that was read, which must still be the stored one.
     pub version: Option<i64>,
+    pub next_version: i64,
     pub watermark: Watermark,
     /// The ledger of the stored watermark, which ends here unless the new one has the same.
     pub stored_ledger: Option<i64>,
@@ -36,9 +38,29 @@ pub struct Advance {
     pub is_first: bool,
 }
 
+impl Advance {
+    pub fn lost_race() -> Error {
+        Error::unavailable("another run moved the watermark meanwhile").help("run it again")
+    }
+}
+
+/// A key of any length as one that fits an index.
+pub fn shortened(key: &str) -> String {
+    const LONGEST: usize = 300;
+    if key.len() <= LONGEST {
+        key.to_owned()
+    } else {
+        format!(
+            "{} {:032x}",
+            &key[..key.floor_char_boundary(LONGEST - 33)],
+            xxhash_rust::xxh3::xxh3_128(key.as_bytes())
+        )
+    }
+}
+
 /// One run's step along a watermark.
 pub struct Increment {
-    advance: Advance,
+    pub advance: Advance,
     horizon: Horizon,
     pub window: Window,
     /// The source's column, and the bound.
@@ -59,18 +81,19 @@ impl Increment {
         let index = column::require(&shape.columns, &incremental.column, &shape.name)?;
         let Column { name, kind, .. } = &shape.columns[index];
         let has_order = kind.is_number() || kind.has_date() || matches!(kind, Kind::Text(_) | Kind::Any);
-        let column = plan.column_of(index).filter(|_| has_order).ok_or_else(|| {
-            Error::definition(format!(
-                "{name:?} cannot be a watermark: it must be a number, a date or a timestamp, and be loaded"
-            ))
-        })?;
+        if !has_order {
+            return Err(Error::definition(format!(
+                "{name:?} cannot be a watermark: it must be a number, a date or a timestamp"
+            )));
+        }
+        let column = plan.carry(index, shape, destination)?;
 
         let owner = spec.owner.clone().unwrap_or_else(|| format!("{} {}", shape.origin, shape.relation));
-        let key = format!("{} from {owner}", plan.target.name);
+        let key = shortened(&format!("{} from {owner}", plan.target.key));
         let (stored, version) = destination.watermark(&key).await?.unzip();
         let stored_ledger = stored.as_ref().and_then(|stored| stored.ledger(&key));
 
-        let hashed = (plan.mode == Mode::Append).then(|| identifying_columns(plan, column));
+        let hashed = plan.appends.then(|| identifying_columns(plan, column));
         let names = |columns: &[usize]| {
             columns.iter().map(|&column| column::folded(&plan.columns[column].name)).collect()
         };
@@ -87,10 +110,14 @@ impl Increment {
             loaded_columns: names(&Vec::from_iter(0..plan.columns.len())),
             target: &plan.target.name,
             target_is_empty: destination.is_empty(&plan.target).await?,
+            remade: remade(stored.as_ref(), plan, column, source, destination).await?,
             spec,
         };
         let resumed = watermark::resume(stored, &facts)?;
-        let mut watermark = resumed.watermark;
+        let mut watermark = Watermark {
+            incarnations: [shape.incarnation.clone(), plan.target.incarnation.clone()],
+            ..resumed.watermark
+        };
         let earlier_ledger = watermark.ledger(&key).filter(|_| hashed.is_some());
         let earlier_hashed = std::mem::replace(&mut watermark.hashed, facts.hashed.clone());
         let ledger = watermark.ledger(&key);
@@ -115,14 +142,26 @@ impl Increment {
             name: name.clone(),
             kinds: plan.columns.iter().map(|column| column.kind).collect(),
             bound: watermark.bound,
-            ceiling: horizon.ceiling(),
+            present: horizon.present,
             stages_position,
             hashes,
         };
         let since = watermark.bound.map(|bound| (index, bound));
         let is_first = !watermark.loaded;
+        // Versions start from the clock, so that a watermark made anew repeats none.
+        let next_version =
+            version.map_or_else(|| chrono::Utc::now().timestamp_micros(), |version| version + 1);
         Ok(Self {
-            advance: Advance { key, version, is_first, watermark, stored_ledger, earlier_ledger, ledger },
+            advance: Advance {
+                key,
+                version,
+                next_version,
+                is_first,
+                watermark,
+                stored_ledger,
+                earlier_ledger,
+                ledger,
+            },
             horizon,
             window,
             since,
@@ -133,6 +172,7 @@ impl Increment {
     pub fn finish(mut self, seen: Seen, outcome: &mut Outcome) -> Result<Advance> {
         let watermark = &mut self.advance.watermark;
         watermark.loaded |= outcome.counts.read > 0;
+        watermark.newest = watermark.newest.take().max(seen.highest.clone());
         watermark.highest = watermark.highest.take().max(seen.highest);
         let rule = self.horizon.move_bound(watermark)?;
         let column = &watermark.column;
@@ -153,6 +193,46 @@ impl Increment {
         });
         Ok(self.advance)
     }
+}
+
+/// Which side, if either, is no longer the table that the watermark was made for. That is looked
+/// into only where its incarnation has changed, which a restore or a rewrite does too.
+async fn remade(
+    stored: Option<&Watermark>,
+    plan: &Plan,
+    column: usize,
+    source: &dyn Source,
+    destination: &dyn Destination,
+) -> Result<Option<String>> {
+    let Some((stored, (position, newest))) =
+        stored.and_then(|stored| Some((stored, stored.newest.as_ref()?)))
+    else {
+        return Ok(None);
+    };
+    let (target, index, name) = (&plan.target, plan.sources[column].0, &plan.columns[column].name);
+    let keeps_rows = column < plan.written
+        && matches!(plan.mode, Mode::Append | Mode::Upsert)
+        && !plan.added.contains(&plan.columns[column]);
+    let is_same_column = column::folded(&stored.column) == column::folded(&plan.sources[column].1.name);
+    if is_same_column
+        && keeps_rows
+        && target.exists
+        && target.incarnation != stored.incarnations[1]
+        && !destination.holds(target, name, newest).await?
+    {
+        return Ok(Some(target.name.clone()));
+    }
+    let asked = source
+        .transactions(index)
+        .filter(|_| is_same_column && source.shape().incarnation != stored.incarnations[0]);
+    Ok(match (asked, position) {
+        (Some(transactions), Position::Number(_)) => transactions
+            .highest(index, Some(*position), Position::Number(i64::MAX))
+            .await?
+            .is_none()
+            .then(|| source.shape().name.clone()),
+        _ => None,
+    })
 }
 
 /// The columns that say whether an appended row has been seen: the source's key with the

@@ -18,6 +18,10 @@ pub struct Watermark {
     pub start: Option<Position>,
     /// The highest value loaded that was not in the future, with its own spelling.
     pub highest: Option<(Position, String)>,
+    /// The same, but never what a user has set.
+    pub newest: Option<(Position, String)>,
+    /// Of the source and the target.
+    pub incarnations: [String; 2],
     /// The next run reads from here. `None`: from the beginning.
     pub bound: Option<Position>,
     /// A position that becomes the bound once these transactions have ended.
@@ -48,6 +52,8 @@ pub struct Facts<'a> {
     pub loaded_columns: Vec<String>,
     pub target: &'a str,
     pub target_is_empty: bool,
+    /// The source or the target, if it has been made anew without the newest row.
+    pub remade: Option<String>,
     pub spec: &'a ProgressSpec,
 }
 
@@ -68,7 +74,7 @@ pub fn resume(stored: Option<Watermark>, facts: &Facts) -> Result<Resumed> {
         request: stored.as_ref().and_then(|stored| stored.request),
         ..Watermark::default()
     };
-    if facts.spec.full_refresh {
+    if facts.spec.refresh.is_some() {
         return Ok(Resumed {
             watermark: Watermark { request: request.map(|request| request.id), ..fresh },
             note: None,
@@ -121,6 +127,8 @@ fn reason_to_distrust(stored: &Watermark, fresh: &Watermark, facts: &Facts) -> O
     let appends = facts.hashed.is_some();
     Some(if stored.loaded && facts.target_is_empty {
         format!("{} has been dropped or emptied", facts.target)
+    } else if let Some(table) = &facts.remade {
+        format!("{table} has been made anew")
     } else if folded(&stored.column) != folded(&fresh.column) {
         format!("the watermark column has changed from {:?} to {:?}", stored.column, fresh.column)
     } else if stored.source != fresh.source {

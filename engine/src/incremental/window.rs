@@ -8,6 +8,7 @@ use arrow_array::builder::{BinaryBuilder, BooleanBuilder, Int64Builder};
 use tideload_common::position::Position;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::present::Present;
 use crate::batch::{ColumnReader, Rows};
 use crate::column::Kind;
 use crate::error::{Error, Result};
@@ -19,7 +20,7 @@ pub struct Window {
     pub(super) name: String,
     pub(super) kinds: Vec<Kind>,
     pub(super) bound: Option<Position>,
-    pub(super) ceiling: i64,
+    pub(super) present: Present,
     pub(super) stages_position: bool,
     /// The sets of columns to stage a hash of.
     pub(super) hashes: Vec<Vec<usize>>,
@@ -56,8 +57,7 @@ impl Window {
             match position {
                 None if value == Value::Null => seen.nulls += 1,
                 None => return Err(unordered(value, line).at(rows.places.value(row)).in_column(&self.name)),
-                Some(Position::Number(i64::MAX)) => seen.future += 1,
-                Some(Position::Time(time)) if time > self.ceiling => seen.future += 1,
+                Some(position) if self.present.is_before(position) => seen.future += 1,
                 Some(position) => highest = highest.max(Some((position, row))),
             }
             positions.append_option(position.map(Position::value));

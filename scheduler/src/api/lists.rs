@@ -90,6 +90,30 @@ pub async fn watermarks(
     })
 }
 
+pub async fn connections(
+    shared: &Shared,
+    request: ListConnectionsRequest,
+) -> Result<ListConnectionsResponse, Status> {
+    const KIND: &str = "connection ";
+    let size = page_size(request.page_size);
+    let sql =
+        "select name, body from definitions where name > $1 and name < 'connection!' order by name limit $2";
+    let rows = shared
+        .store
+        .connect()
+        .await?
+        .query(sql, [format!("{KIND}{}", text(&request.page_token)?).into(), (size + 1).into()])
+        .await?;
+    let mut connections = rows
+        .iter()
+        .map(|row| Ok(view::connection(&row.text(0)?[KIND.len()..], &row.body(1)?)))
+        .collect::<Result<Vec<_>>>()?;
+    Ok(ListConnectionsResponse {
+        next_page_token: cut(&mut connections, size, |connection| connection.name.clone()),
+        connections,
+    })
+}
+
 pub async fn live_workers(shared: &Shared, after: &str, most: i64) -> Result<Vec<Worker>> {
     let sql =
         "select body, seen_at from workers where name > $1 and seen_at > now() - $2 order by name limit $3";

@@ -16,7 +16,7 @@ pub fn lines(run: &Run) -> Vec<LogLine> {
     let mut lines =
         vec![line(run.created_at, "", format!("run {} of {}, version {}", run.id, run.job, run.version))];
     for task in &run.tasks {
-        let step = task.name();
+        let step = task.full_name();
         for (number, attempt) in (1..).zip(&task.attempts) {
             let purpose = if attempt.settles { ", to find out whether the task committed" } else { "" };
             lines.push(line(

@@ -18,7 +18,7 @@ pub use watch::Watchers;
 
 use crate::Shared;
 use crate::sequencer::Command;
-use crate::turn::{Apply, Cancel, ChangeJob, JobChange, Retry};
+use crate::turn::{Apply, Backfill, Cancel, ChangeJob, JobChange, Retry};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -100,10 +100,15 @@ impl Scheduler for Api {
     }
 
     async fn backfill(&self, request: Request<BackfillRequest>) -> Reply<BackfillResponse> {
-        let (ids, runs) = self.0.sequencer.call(request.into_inner()).await?;
-        Ok(Response::new(BackfillResponse {
-            runs: ids.iter().filter_map(|id| runs.get(id)).map(|run| view::run(run, false)).collect(),
-        }))
+        let (request, mut made) = (request.into_inner(), Vec::new());
+        loop {
+            let ((ids, has_more), runs) =
+                self.0.sequencer.call(Backfill { request: request.clone(), made: made.len() }).await?;
+            made.extend(ids.iter().filter_map(|id| runs.get(id)).map(|run| view::run(run, false)));
+            if !has_more {
+                return Ok(Response::new(BackfillResponse { runs: made }));
+            }
+        }
     }
 
     async fn get_run(&self, request: Request<RunId>) -> Reply<Run> {
@@ -144,6 +149,17 @@ impl Scheduler for Api {
 
     async fn set_watermark(&self, request: Request<SetWatermarkRequest>) -> Reply<Watermark> {
         self.command(request.into_inner()).await.map(view::watermark).map(Response::new)
+    }
+
+    async fn list_connections(
+        &self,
+        request: Request<ListConnectionsRequest>,
+    ) -> Reply<ListConnectionsResponse> {
+        lists::connections(&self.0, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn test_connection(&self, request: Request<TestConnectionRequest>) -> Reply<Run> {
+        self.change_run(request.into_inner()).await
     }
 
     async fn list_workers(&self, request: Request<ListWorkersRequest>) -> Reply<ListWorkersResponse> {

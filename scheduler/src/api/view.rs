@@ -1,5 +1,6 @@
 //! Stored records as the API shows them.
 
+use tideload_common::definition::{Connection, TablePair};
 use tideload_proto::{self as proto, RunState, TaskState};
 use tonic::Status;
 
@@ -23,6 +24,16 @@ pub fn job(job: JobState) -> proto::Job {
         paused: job.is_paused,
         next_run_at: job.next_at.and_then(Time::stamp),
         definition: String::new(),
+    }
+}
+
+pub fn connection(name: &str, connection: &Connection) -> proto::Connection {
+    proto::Connection {
+        name: name.to_owned(),
+        url: tideload_common::location::redact(&connection.url),
+        active: connection.is_active(),
+        read_only: connection.read_only,
+        max_concurrency: connection.max_concurrency.unwrap_or(0),
     }
 }
 
@@ -76,7 +87,7 @@ fn task(run: &Run, number: u32, task: &Task) -> proto::Task {
             let earlier =
                 task.after.iter().chain(&task.after_failure).map(|&number| &run.tasks[number as usize]);
             let names: Vec<_> = earlier
-                .filter(|earlier| earlier.ended().is_none())
+                .filter(|earlier| run.step_state(&earlier.step).is_none())
                 .map(|earlier| earlier.step.as_str())
                 .collect();
             (TaskState::Waiting, format!("for `{}`", names.join("`, `")))
@@ -85,7 +96,7 @@ fn task(run: &Run, number: u32, task: &Task) -> proto::Task {
         Stage::Backoff => {
             (TaskState::Waiting, format!("to try again at {}", task.due_at.unwrap_or_default().in_words()))
         }
-        Stage::Held | Stage::Outbox | Stage::Queued => {
+        Stage::Held | Stage::Outbox | Stage::Queued | Stage::Unserved => {
             (TaskState::Queued, format!("for a worker of the pool `{}`", task.pool))
         }
         Stage::Running => (TaskState::Running, String::new()),
@@ -113,6 +124,7 @@ fn task(run: &Run, number: u32, task: &Task) -> proto::Task {
         outcome: task.outcome.clone(),
         error: task.error.clone(),
         notification: !task.is_step(),
+        tables: task.tables.iter().map(TablePair::name).collect(),
     }
 }
 
@@ -143,12 +155,18 @@ pub async fn explained(shared: &Shared, stored: &Run) -> Result<proto::Run, Stat
         reason.push_str(&format!(", held by {}, with {ahead} more ahead", holders.join(", ")));
     }
     // One that has only just been published needs no explaining.
-    if let Some(task) = stored.tasks.iter().find(|task| matches!(task.stage, Stage::Held | Stage::Queued)) {
+    if let Some(task) =
+        stored.tasks.iter().find(|task| matches!(task.stage, Stage::Held | Stage::Queued | Stage::Unserved))
+    {
         let workers = super::lists::live_workers(shared, "", i64::MAX).await?;
-        let why = if workers.iter().any(|worker| worker.pool == task.pool && !worker.draining) {
-            "all are busy"
-        } else {
-            "none is running"
+        let serving: Vec<_> = workers
+            .iter()
+            .filter(|worker| (worker.pool == task.pool || shared.queue.merges_pools()) && !worker.draining)
+            .collect();
+        let why = match serving.iter().map(|worker| worker.busy == worker.slots).min() {
+            None => "none is running",
+            Some(true) => "all are busy",
+            Some(false) => "one has room, so it is on its way, or the queue is down",
         };
         view.tasks
             .iter_mut()

@@ -11,7 +11,8 @@ use crate::time::Time;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Gate {
-    /// A job's unfinished cron runs. Nothing waits here; `overlap` reads it.
+    /// A job's unfinished cron runs. Nothing waits here; `overlap` reads it. A seat's `room` is 1
+    /// for a run that catches up.
     Cron(String),
     ConcurrencyId(String),
     /// One step's share of the queue, so that its backlog waits here and not in front of others.
@@ -67,7 +68,10 @@ impl Run {
                 room,
             };
             seats.extend(self.lock.clone().map(|(id, limit)| (Gate::ConcurrencyId(id), seat(limit))));
-            seats.extend((self.trigger == Trigger::Cron).then(|| (Gate::Cron(self.job.clone()), seat(0))));
+            seats.extend(
+                (self.trigger == Trigger::Cron)
+                    .then(|| (Gate::Cron(self.job.clone()), seat(self.catches_up.into()))),
+            );
         }
         for (number, task) in (0..).zip(&self.tasks) {
             // A holder's time is of no account, and leaving it out spares a write when it changes.
@@ -78,7 +82,8 @@ impl Run {
                 number,
                 room,
             };
-            if matches!(task.stage, Stage::Held | Stage::Blocked) || task.waits_for_worker() {
+            if matches!(task.stage, Stage::Held | Stage::Blocked | Stage::Unserved) || task.waits_for_worker()
+            {
                 seats.push((self.share(number), seat(task.stage == Stage::Held, u32::MAX)));
             }
             let sat =
@@ -91,7 +96,8 @@ impl Run {
     }
 
     pub fn share(&self, number: u32) -> Gate {
-        Gate::Share(format!("{} {}", self.job, self.tasks[number as usize].name()))
+        let task = &self.tasks[number as usize];
+        Gate::Share(format!("{} {} {}", self.job, task.name(), task.pool))
     }
 
     /// Lets the owner of a waiting `seat` through `gate`.

@@ -13,8 +13,8 @@ pub use gate::{Gate, Seat, next_to_pass};
 use serde::{Deserialize, Serialize};
 pub use start::Start;
 pub use task::{Attempt, Stage, Task};
-use tideload_common::definition::{Event, Notify, Params};
-use tideload_proto::{Counts, RunState, TaskState, Trigger};
+use tideload_common::definition::{DEFAULT_POOL, Event, Notify, Params, TablePair};
+use tideload_proto::{Counts, RunState, TableGroup, TaskState, Trigger};
 
 use crate::time::Time;
 
@@ -36,6 +36,9 @@ pub struct Run {
     pub params: Params,
     #[serde(skip_serializing_if = "is_default")]
     pub full_refresh: bool,
+    /// A cron run that was missed, or came while such runs were being worked off.
+    #[serde(skip_serializing_if = "is_default")]
+    pub catches_up: bool,
     /// No other run has the same: the job with a cron time or an idempotency key.
     #[serde(skip_serializing_if = "is_default")]
     pub once: Option<String>,
@@ -61,7 +64,7 @@ pub struct Run {
     pub reason: String,
     #[serde(skip_serializing_if = "is_default")]
     pub counts: Counts,
-    /// The steps' tasks in the job's order, then notifications. Stored apart.
+    /// A task for each step in the job's order, then those added since. Stored apart.
     #[serde(skip)]
     pub tasks: Vec<Task>,
 }
@@ -93,7 +96,8 @@ impl Run {
             for number in 0..self.tasks.len() {
                 match self.readiness(&self.tasks[number]) {
                     Some(Ok(())) => self.tasks[number].get_in_line(now),
-                    Some(Err(reason)) => {
+                    Some(Err((reason, follows_failure))) => {
+                        self.tasks[number].follows_failure = follows_failure;
                         self.tasks[number].skip(reason, now);
                         has_skipped = true;
                     }
@@ -117,19 +121,66 @@ impl Run {
         }
     }
 
-    /// For a pending task whose predecessors have all ended: whether it runs, or why not.
-    fn readiness(&self, task: &Task) -> Option<Result<(), String>> {
-        let ended = |&number: &u32| self.tasks[number as usize].ended();
+    pub fn tasks_of<'a>(&'a self, step: &'a str) -> impl Iterator<Item = &'a Task> {
+        self.steps().filter(move |task| task.step == step)
+    }
+
+    /// Once all of a step's tasks have ended, the worst of their states.
+    pub fn step_state(&self, step: &str) -> Option<TaskState> {
+        let rank = |state: &TaskState| {
+            [TaskState::Unknown, TaskState::Failed, TaskState::Cancelled]
+                .iter()
+                .position(|bad| bad == state)
+                .unwrap_or(usize::MAX)
+        };
+        self.tasks_of(step).map(Task::ended).collect::<Option<Vec<_>>>()?.into_iter().min_by_key(rank)
+    }
+
+    /// Adds a task for each group of tables that the task `number` has found.
+    pub fn add_tables(&mut self, number: usize, groups: Vec<TableGroup>, now: Time) {
+        let Task { step, pool, retries, limits, .. } = &self.tasks[number];
+        let blank = Task {
+            step: step.clone(),
+            pool: pool.clone(),
+            retries: *retries,
+            limits: limits.clone(),
+            writes: true,
+            ..Task::default()
+        };
+        for group in groups {
+            let tables = group
+                .tables
+                .into_iter()
+                .map(|pair| TablePair { schema: pair.schema, table: pair.table, target: pair.target })
+                .collect();
+            let task = self.tasks.push_mut(Task { tables, ..blank.clone() });
+            if self.stopping.is_some() {
+                task.stop(now);
+            }
+        }
+    }
+
+    /// For a pending task whose predecessors have all ended: whether it runs, or why not, and whether that is
+    /// because something failed.
+    fn readiness(&self, task: &Task) -> Option<Result<(), (String, bool)>> {
+        let ended = |&number: &u32| self.step_state(&self.tasks[number as usize].step);
         if task.stage != Stage::Pending
             || !task.after.iter().chain(&task.after_failure).all(|number| ended(number).is_some())
         {
             return None;
         }
-        let has_failed = |number: &u32| matches!(ended(number), Some(TaskState::Failed | TaskState::Unknown));
+        // A step that was skipped because of a failure passes it on.
+        let has_failed = |&number: &u32| {
+            self.tasks[number as usize].follows_failure
+                || matches!(ended(&number), Some(TaskState::Failed | TaskState::Unknown))
+        };
         Some(match task.after.iter().find(|number| ended(number) != Some(TaskState::Succeeded)) {
-            Some(&number) => Err(format!("`{}` did not succeed", self.tasks[number as usize].step)),
+            Some(&number) => Err((
+                format!("`{}` did not succeed", self.tasks[number as usize].step),
+                task.after.iter().any(has_failed),
+            )),
             None if task.after_failure.is_empty() || task.after_failure.iter().any(has_failed) => Ok(()),
-            None => Err("nothing failed".to_owned()),
+            None => Err(("nothing that it handles has failed".to_owned(), false)),
         })
     }
 
@@ -150,7 +201,7 @@ impl Run {
 
     /// Puts an ended run back in line, to repeat the tasks that did not succeed.
     pub fn retry(&mut self, now: Time) {
-        self.tasks.iter_mut().filter(|task| task.is_step()).for_each(Task::reopen);
+        self.tasks.iter_mut().filter(|task| task.is_step()).for_each(|task| task.reopen(now));
         (self.state, self.queued_at, self.started_at, self.finished_at) =
             (RunState::Waiting, now, None, None);
         self.reason.clear();
@@ -169,13 +220,20 @@ impl Run {
             _ if self.has_failed() => &[Event::Failed],
             RunState::Succeeded if follows_failure => &[Event::Recovered, Event::Succeeded],
             RunState::Succeeded => &[Event::Succeeded],
+            RunState::Cancelled if self.steps().any(|task| task.ended() == Some(TaskState::Failed)) => {
+                &[Event::Failed, Event::Cancelled]
+            }
             RunState::Cancelled => &[Event::Cancelled],
             _ => &[],
         };
         for notify in &self.notify {
             if let Some(&event) = events.iter().find(|event| notify.when.contains(event)) {
                 let body = crate::notification::body(self, event);
-                let mut task = Task::notification(&notify.connection, body, &self.tasks[0].pool);
+                let mut task = Task::notification(
+                    &notify.connection,
+                    body,
+                    self.tasks.first().map_or(DEFAULT_POOL, |task| &task.pool),
+                );
                 task.get_in_line(now);
                 self.tasks.push(task);
             }

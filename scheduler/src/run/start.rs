@@ -1,7 +1,7 @@
 //! Makes a run from a job's definition.
 
 use serde_json::{Value, json};
-use tideload_common::definition::{Action, Job, JobFile, Params};
+use tideload_common::definition::{Action, Connection, Job, JobFile, Params};
 use tideload_common::{suggest, template};
 use tideload_proto::{RunState, Trigger};
 
@@ -10,6 +10,7 @@ use crate::job::Definition;
 use crate::time::Time;
 
 const MAX_PARAM_BYTES: usize = 64 << 10;
+const TEST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 const MAX_ID_BYTES: usize = 256;
 
 /// What one run has of its own.
@@ -70,12 +71,36 @@ impl Run {
             ));
         }
         run.lock = lock.map(|id| (id, job.concurrency_limit.unwrap_or(1)));
-        (run.timeout, run.notify) = (job.timeout, job.notify.clone());
-        run.tasks = tasks(&definition.file, job, &run.params);
+        run.timeout = job.timeout;
+        run.tasks = tasks(&definition.file, job);
         if run.lock.is_none() {
             run.admit(now);
         }
         Ok(run)
+    }
+
+    /// A run in which a worker of `pool` opens a connection.
+    pub fn connection_test(id: RunId, name: &str, connection: Connection, pool: &str, now: Time) -> Self {
+        let task = Task {
+            step: name.to_owned(),
+            pool: pool.to_owned(),
+            tested: Some(connection),
+            ..Task::default()
+        };
+        let (job, timeout) = ("(connection test)".to_owned(), Some(TEST_TIMEOUT));
+        let mut run = Self {
+            id,
+            job,
+            timeout,
+            trigger: Trigger::Submit,
+            scheduled_at: now,
+            created_at: now,
+            queued_at: now,
+            tasks: vec![task],
+            ..Self::default()
+        };
+        run.admit(now);
+        run
     }
 
     /// A run that never starts, as the record of why.
@@ -105,6 +130,7 @@ impl Run {
             scheduled_at,
             created_at: now,
             queued_at: now,
+            notify: definition.job().notify.clone(),
             ..Self::default()
         }
     }
@@ -120,7 +146,7 @@ impl Run {
     }
 }
 
-fn tasks(file: &JobFile, job: &Job, params: &Params) -> Vec<Task> {
+fn tasks(file: &JobFile, job: &Job) -> Vec<Task> {
     let numbers = |names: &[String]| {
         names.iter().filter_map(|name| job.steps.get_index_of(name)).map(|number| number as u32).collect()
     };
@@ -137,8 +163,7 @@ fn tasks(file: &JobFile, job: &Job, params: &Params) -> Vec<Task> {
             pool: job.pool().to_owned(),
             retries: job.retries(),
             limits,
-            writes: !matches!(step.action(), Some(Action::Sleep(_))),
-            scope: step.incremental().map(|_| step.watermark_scope(params)),
+            writes: !matches!(step.action(), Some(Action::Sleep(_))) && !step.has_tables(),
             ..Task::default()
         }
     };

@@ -1,10 +1,12 @@
 //! A task's way from waiting to its end. It ends only when it is known whether it committed, or
 //! when the destination has been asked in vain.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tideload_common::backoff;
+use tideload_common::definition::{Connection, TablePair};
 use tideload_proto::{AttemptReport, Error, ErrorKind, LogLine, Outcome, Progress, TaskState};
 use uuid::Uuid;
 
@@ -16,6 +18,7 @@ const MAX_LOST: u32 = 5;
 /// How often a destination is asked whether a task committed.
 const MAX_SETTLES: u32 = 6;
 const NOTIFICATION_RETRIES: u32 = 10;
+const ID_LIFE: Duration = Duration::from_secs(28 * 86_400);
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 
@@ -29,6 +32,8 @@ pub enum Stage {
     Held,
     /// Waits for a connection with a `max_concurrency`.
     Blocked,
+    /// Its pool has no worker, so it has given its connections up until `due_at`.
+    Unserved,
     /// To be published. It is again at `due_at`, unless the queue has confirmed it.
     Outbox,
     Queued,
@@ -57,9 +62,12 @@ pub struct Task {
     /// It can commit something.
     #[serde(skip_serializing_if = "is_default")]
     pub writes: bool,
-    /// Which of its step's watermarks it moves.
+    /// Its share of a step with `from.tables`. The step's first task has none: it finds them.
     #[serde(skip_serializing_if = "is_default")]
-    pub scope: Option<String>,
+    pub tables: Vec<TablePair>,
+    /// The connection that it tests, in a run that has no job.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tested: Option<Connection>,
     /// What a notification posts.
     #[serde(skip_serializing_if = "is_default")]
     pub notification: Option<serde_json::Value>,
@@ -87,6 +95,9 @@ pub struct Task {
     pub verdict: Option<TaskState>,
     #[serde(skip_serializing_if = "is_default")]
     pub reason: String,
+    /// It was skipped because an earlier step failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub follows_failure: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub progress: Option<Progress>,
     #[serde(skip_serializing_if = "is_default")]
@@ -117,9 +128,9 @@ pub struct Attempt {
     pub result: String,
     #[serde(skip_serializing_if = "is_default")]
     pub settles: bool,
-    /// The request to move the watermark that it was given.
+    /// The requests to move a watermark that it was given.
     #[serde(skip_serializing_if = "is_default")]
-    pub request: Option<Uuid>,
+    pub requests: Vec<Uuid>,
     #[serde(skip_serializing_if = "is_default")]
     pub log: Vec<LogLine>,
 }
@@ -141,6 +152,11 @@ impl Task {
 
     pub fn name(&self) -> String {
         if self.is_step() { self.step.clone() } else { format!("notify {}", self.step) }
+    }
+
+    /// With its table, if it has its own.
+    pub fn full_name(&self) -> String {
+        tideload_proto::task_name(&self.name(), &self.tables.iter().map(TablePair::name).collect::<Vec<_>>())
     }
 
     pub fn ended(&self) -> Option<TaskState> {
@@ -259,6 +275,27 @@ impl Task {
         }
     }
 
+    /// Whether it matters to others that its pool has a worker: it holds connections, or has news for people.
+    pub fn needs_worker(&self) -> bool {
+        (self.taken > 0 && !self.in_doubt) || !self.is_step() || self.stage == Stage::Unserved
+    }
+
+    /// Looks, while it waits for a worker, at the `pools` that have one. It looks again at `next`.
+    pub fn look_for_worker(&mut self, pools: &BTreeSet<String>, now: Time, next: Time) {
+        self.due_at = Some(next);
+        match (pools.contains(&self.pool), pools.first()) {
+            (true, _) if self.stage == Stage::Unserved => {
+                (self.stage, self.since, self.due_at) = (Stage::Blocked, now, None)
+            }
+            (false, _) if self.is_step() => (self.stage, self.taken) = (Stage::Unserved, 0),
+            (false, Some(other)) => {
+                self.pool.clone_from(other);
+                self.publish(now);
+            }
+            _ => {}
+        }
+    }
+
     /// The back-off is over.
     pub fn wake(&mut self, now: Time) {
         if self.in_doubt { self.publish(now) } else { self.get_in_line(now) }
@@ -266,6 +303,10 @@ impl Task {
 
     /// A running attempt hears of it when it renews its lease.
     pub(super) fn stop(&mut self, now: Time) {
+        // One that was retried and has not started again is as it was.
+        if self.stage == Stage::Pending && self.in_doubt {
+            self.end(TaskState::Unknown, now);
+        }
         if self.ended().is_none() && self.stage != Stage::Running && self.verdict.is_none() {
             self.conclude(TaskState::Cancelled, now);
         }
@@ -276,10 +317,13 @@ impl Task {
         self.end(TaskState::Skipped, now);
     }
 
-    pub(super) fn reopen(&mut self) {
+    pub(super) fn reopen(&mut self, now: Time) {
         if self.outcome.is_none() {
-            // One whose outcome is unknown keeps its id, under which the next attempt looks for the mark.
-            self.id = self.id.filter(|_| self.in_doubt);
+            // Under its id the next attempt finds the mark, and the pages that were committed. A
+            // destination refuses an old id, so that one is kept only while the outcome is unknown.
+            let born = self.id.and_then(|id| id.get_timestamp()).map_or(0, |time| time.to_unix().0 as i64);
+            self.follows_failure = false;
+            self.id = self.id.filter(|_| self.in_doubt || Time(born * 1_000_000) > now - ID_LIFE);
             (self.stage, self.spent, self.error, self.reason) =
                 (Stage::Pending, Spent::default(), None, String::new());
         }

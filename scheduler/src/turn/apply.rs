@@ -178,8 +178,15 @@ fn edited(mut job: JobState, edit: &Edit<JobFile>, now: crate::time::Time) -> Re
             let uses = shared_definitions(file)?.into_iter().map(|(name, _)| name).collect();
             let (description, schedule) =
                 (file.jobs[0].description.clone().unwrap_or_default(), file.jobs[0].schedule.clone());
-            job =
-                JobState { version: job.version + 1, description, schedule, uses, is_deleted: false, ..job };
+            job = JobState {
+                version: job.version + 1,
+                steps: file.jobs[0].steps.len(),
+                description,
+                schedule,
+                uses,
+                is_deleted: false,
+                ..job
+            };
         }
         Some(_) => {}
     }

@@ -1,67 +1,116 @@
 //! What a worker is told when it claims a task.
 
 use serde_json::{Map, Value};
+use tideload_common::definition::Step;
 use tideload_common::task::{ProgressSpec, TaskSpec, Work};
-use tideload_proto::{Assignment, Lease, TaskRef};
+use tideload_proto::{Assignment, Counts, Lease, TaskRef};
 
 use super::{Needs, Turn};
-use crate::run::Task;
+use crate::job::Definition;
+use crate::run::{Run, Task};
 use crate::sequencer::Fault;
 use crate::store::StoreError;
 use crate::watermark::WatermarkCopy;
 
+/// A task's step, or its step for each of its tables, each with the watermark that it moves.
+pub(super) fn imports(
+    definition: &Definition,
+    run: &Run,
+    task: &Task,
+) -> Vec<(Step, Option<String>, Option<WatermarkCopy>)> {
+    let Some(step) = definition
+        .job()
+        .steps
+        .get(&task.step)
+        .filter(|_| task.is_step())
+        .map(|step| definition.file.resolve(step))
+    else {
+        return Vec::new();
+    };
+    let import = |own: Step, table: Option<String>| {
+        let moves = own.incremental().is_some() && !own.has_tables();
+        let watermark = moves.then(|| {
+            WatermarkCopy::new(&run.job, &task.step, &step.watermark_scope(&run.params, table.as_deref()))
+        });
+        (own, table, watermark)
+    };
+    match &task.tables[..] {
+        [] => vec![import(step.clone(), None)],
+        tables => tables.iter().map(|pair| import(step.for_table(pair), Some(pair.name()))).collect(),
+    }
+}
+
 impl Turn<'_> {
     pub(super) async fn assignment(&mut self, at: TaskRef) -> Result<Assignment, Fault> {
-        let number = at.number as usize;
-        let run = self.run(at.run)?;
-        let (job, version, task) = (run.job.clone(), run.version, &run.tasks[number]);
-        let mut progress = ProgressSpec { full_refresh: run.full_refresh, ..ProgressSpec::default() };
-        let blank = task.scope.as_ref().map(|scope| WatermarkCopy::new(&job, &task.step, scope));
-        let definition = self.definition(&job, version).await?;
-        if let Some(blank) = blank {
-            progress.owner = (!definition.job().ad_hoc).then(|| blank.name().trim_end().to_owned());
-            progress.request = self.watermark(blank).await?.request.clone();
-        }
-
-        let run = self.run(at.run)?;
-        if let Some(attempt) = run.tasks[number].attempts.last_mut() {
-            attempt.request = progress.request.as_ref().map(|request| request.id);
-        }
-        let task = &run.tasks[number];
-        let mut context = run.context(definition.job());
-        let (work, used): (_, Vec<String>) = match &task.notification {
-            Some(body) => {
-                (Work::Notify { connection: task.step.clone(), body: body.clone() }, vec![task.step.clone()])
-            }
-            None => {
-                let step = definition.file.resolve(&definition.job().steps[number]);
-                let is_read = |earlier: &&Task| step.steps_used().any(|name| name == earlier.step);
-                context["steps"] = run
-                    .steps()
-                    .filter(is_read)
-                    .map(|earlier| (earlier.step.clone(), result(earlier)))
-                    .collect();
-                let used = step.connections().map(str::to_owned).collect();
-                (Work::Step { step: Box::new(step), progress }, used)
-            }
+        let task = &self.run(at.run)?.tasks[at.number as usize];
+        let spec = match task.tested.clone() {
+            Some(connection) => TaskSpec {
+                work: Work::Test { connection: task.step.clone() },
+                connections: [(task.step.clone(), connection)].into(),
+                context: Value::Null,
+            },
+            None => self.spec(at).await?,
         };
-        let assignment = Assignment {
+        let run = self.run(at.run)?;
+        let task = &run.tasks[at.number as usize];
+        Ok(Assignment {
             lease: Some(Lease {
                 task: Some(at),
                 task_id: task.id.unwrap_or_default().to_string(),
                 attempt: task.attempts.len() as u32,
             }),
-            job: job.clone(),
-            step: task.name(),
-            spec_json: String::new(),
+            job: run.job.clone(),
+            step: task.full_name(),
+            spec_json: serde_json::to_string(&spec).map_err(StoreError::from)?,
             settle: task.verdict.is_some(),
             in_doubt: task.in_doubt,
+        })
+    }
+
+    async fn spec(&mut self, at: TaskRef) -> Result<TaskSpec, Fault> {
+        let number = at.number as usize;
+        let run = self.run(at.run)?;
+        let (job, version) = (run.job.clone(), run.version);
+        let refresh = run.full_refresh.then(|| format!("{} {}", run.id, run.created_at.0));
+        let definition = self.definition(&job, version).await?;
+        let run = self.run(at.run)?;
+        let (imports, mut steps) = (imports(&definition, run, &run.tasks[number]), Vec::new());
+        for (step, table, watermark) in imports {
+            let owner = watermark
+                .as_ref()
+                .filter(|_| !definition.job().ad_hoc)
+                .map(|watermark| watermark.name().trim_end().to_owned());
+            let mut progress = ProgressSpec { owner, refresh: refresh.clone(), table, request: None };
+            if let Some(blank) = watermark {
+                progress.request = self.watermark(blank).await?.request.clone();
+            }
+            steps.push((step, progress));
+        }
+
+        let run = self.run(at.run)?;
+        if let Some(attempt) = run.tasks[number].attempts.last_mut() {
+            attempt.requests =
+                steps.iter().filter_map(|(_, progress)| Some(progress.request.as_ref()?.id)).collect();
+        }
+        let (task, mut context) = (&run.tasks[number], run.context(definition.job()));
+        context["steps"] = steps
+            .iter()
+            .flat_map(|(step, _)| step.steps_used())
+            .map(|name| (name, result(run, name)))
+            .collect();
+        let used: Vec<&str> =
+            steps.first().map_or_else(|| vec![task.step.as_str()], |(step, _)| step.connections().collect());
+        let connections = used
+            .into_iter()
+            .filter_map(|name| Some((name.to_owned(), definition.file.connections.get(name)?.clone())))
+            .collect();
+        let work = match &task.notification {
+            Some(body) => Work::Notify { connection: task.step.clone(), body: body.clone() },
+            None => Work::Steps(steps),
         };
-        let connection = |name: String| Some((name.clone(), definition.file.connections.get(&name)?.clone()));
-        let mut spec =
-            TaskSpec { work, connections: used.into_iter().filter_map(connection).collect(), context };
+        let mut spec = TaskSpec { work, connections, context };
         self.refresh_activity(&job, version, &mut spec).await?;
-        Ok(Assignment { spec_json: serde_json::to_string(&spec).map_err(StoreError::from)?, ..assignment })
+        Ok(spec)
     }
 
     /// `active` is the one thing that a run takes from the job as it is now: switching a connection
@@ -83,17 +132,20 @@ impl Turn<'_> {
 }
 
 /// What `steps.NAME` holds.
-fn result(task: &Task) -> Value {
-    let outcome = task.outcome.clone().unwrap_or_default();
-    let mut result: Map<_, _> = outcome
-        .counts
-        .unwrap_or_default()
-        .named()
-        .into_iter()
-        .map(|(name, count)| (name.to_owned(), count.into()))
-        .collect();
-    result.insert("state".to_owned(), task.ended().map(|state| state.in_words()).into());
-    result.insert("error".to_owned(), task.error.as_ref().map(|error| error.message.clone()).into());
-    result.extend(serde_json::from_str(&outcome.row_json).ok().map(|row| ("row".to_owned(), row)));
+fn result(run: &Run, step: &str) -> Value {
+    let outcomes = || run.tasks_of(step).filter_map(|task| task.outcome.as_ref());
+    let counts: Counts = outcomes().filter_map(|outcome| outcome.counts).sum();
+    let mut result: Map<_, _> =
+        counts.named().into_iter().map(|(name, count)| (name.to_owned(), count.into())).collect();
+    result.insert("state".to_owned(), run.step_state(step).map(|state| state.in_words()).into());
+    result.insert(
+        "error".to_owned(),
+        run.tasks_of(step).find_map(|task| Some(task.error.as_ref()?.message.clone())).into(),
+    );
+    result.extend(
+        outcomes()
+            .find_map(|outcome| serde_json::from_str(&outcome.row_json).ok())
+            .map(|row| ("row".to_owned(), row)),
+    );
     result.into()
 }

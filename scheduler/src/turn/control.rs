@@ -1,17 +1,19 @@
 //! What users do to runs, jobs and watermarks that exist.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
-use tideload_common::definition::Mode;
+use tideload_common::definition::{DEFAULT_POOL, Mode};
 use tideload_common::position::Position;
 use tideload_common::suggest;
 use tideload_common::task::WatermarkRequest;
-use tideload_proto::{RunState, SetWatermarkRequest};
+use tideload_proto::{RunState, SetWatermarkRequest, TestConnectionRequest};
 use tonic::Status;
 use uuid::Uuid;
 
 use super::{Needs, Turn};
 use crate::job::JobState;
-use crate::run::RunId;
+use crate::run::{Run, RunId};
 use crate::sequencer::{Command, Fault};
 use crate::watermark::WatermarkCopy;
 
@@ -57,13 +59,34 @@ impl Command for Retry {
         let problem = match run.state {
             RunState::Waiting | RunState::Running => "has not ended",
             RunState::Succeeded => "succeeded, so there is nothing to repeat",
-            _ if run.tasks.is_empty() => "never started; use `backfill` or `submit`",
+            _ if run.steps().next().is_none() => "never started; use `backfill` or `submit`",
             _ => {
                 run.retry(now);
                 return Ok(self.0);
             }
         };
         Err(Status::failed_precondition(format!("run {} {problem}", run.id)).into())
+    }
+}
+
+#[async_trait]
+impl Command for TestConnectionRequest {
+    type Reply = RunId;
+
+    async fn apply(self, turn: &mut Turn<'_>) -> Result<RunId, Fault> {
+        let pool = if self.pool.is_empty() { DEFAULT_POOL } else { &self.pool };
+        if !tideload_common::definition::is_name(pool) {
+            return Err(Status::invalid_argument(format!("{pool:?} is not a pool's name")).into());
+        }
+        let name = self.name.escape_debug().to_string();
+        let stored = turn
+            .db
+            .bodies("select body from definitions where name = $1", [format!("connection {name}").into()])
+            .await?
+            .pop();
+        let connection =
+            stored.ok_or_else(|| Status::not_found(format!("there is no connection `{name}`")))?;
+        Ok(turn.add(Run::connection_test(turn.next_id(), &name, connection, pool, turn.now)))
     }
 }
 
@@ -105,10 +128,22 @@ impl Command for SetWatermarkRequest {
 
     async fn apply(self, turn: &mut Turn<'_>) -> Result<WatermarkCopy, Fault> {
         let to = self.value.as_deref().map(Position::parse).transpose().map_err(Status::invalid_argument)?;
+        // No wall clock is further ahead than this.
+        if matches!(to, Some(Position::Time(time)) if time > (turn.now + Duration::from_secs(14 * 3600)).0) {
+            return Err(Status::invalid_argument(
+                "a watermark in the future would skip every row until then",
+            )
+            .into());
+        }
         let definition = turn.current_definition(&self.job).await?;
         let params = definition.params(self.params).map_err(Status::invalid_argument)?;
         let steps = definition.job().steps.iter().map(|(name, step)| (name, definition.file.resolve(step)));
-        let steps: Vec<_> = steps.filter(|(_, step)| step.incremental().is_some()).collect();
+        let steps: Vec<_> = steps
+            .filter(|(_, step)| {
+                step.incremental().is_some()
+                    || step.overrides.values().any(|changes| changes.incremental.is_some())
+            })
+            .collect();
         let Some((name, step)) =
             steps.iter().find(|(name, _)| **name == self.step || (self.step.is_empty() && steps.len() == 1))
         else {
@@ -119,8 +154,23 @@ impl Command for SetWatermarkRequest {
             ))
             .into());
         };
-        let watermark =
-            turn.watermark(WatermarkCopy::new(&self.job, name, &step.watermark_scope(&params))).await?;
+        let table = Some(self.table.as_str()).filter(|table| !table.is_empty());
+        if table.is_some() != step.has_tables() {
+            return Err(Status::invalid_argument(
+                "a step with `from.tables` needs --table, and no other takes it",
+            )
+            .into());
+        }
+        let watermark = turn
+            .watermark(WatermarkCopy::new(&self.job, name, &step.watermark_scope(&params, table)))
+            .await?;
+        if table.is_some() && watermark.current.is_none() {
+            return Err(Status::not_found(format!(
+                "`{}` has no watermark yet; name it as `watermarks list` shows it",
+                self.table
+            ))
+            .into());
+        }
         // The worker checks both again, against the destination. This spares the user a failed run.
         if let Some((current, from)) = watermark
             .current

@@ -4,7 +4,7 @@
 use tideload_common::definition::Overlap;
 use tideload_proto::{RunState, Trigger};
 
-use super::{Needs, Turn};
+use super::{Needs, TASKS_PER_TURN, Turn};
 use crate::firing;
 use crate::job::Definition;
 use crate::run::{Gate, Run, Seat, Start};
@@ -22,15 +22,16 @@ impl Turn<'_> {
     pub(super) async fn fire(&mut self, jobs: Vec<String>) -> Result<()> {
         self.load(Needs { jobs: jobs.clone(), ..Needs::default() }).await?;
         let (mut firings, mut versions, mut needs) = (Vec::new(), Vec::new(), Needs::default());
-        let (now, grace) = (self.now, self.shared.settings.lease);
+        let (now, grace, mut tasks) = (self.now, self.shared.settings.lease, 0);
         for name in jobs {
-            let Ok(job) = self.job(&name) else { continue };
+            let Some(job) = self.job(&name).ok().filter(|_| tasks < TASKS_PER_TURN) else { continue };
             let (Some(schedule), Some(first)) = (job.schedule.clone(), job.next_at) else { continue };
             let firing = job
                 .calendar()
                 .map(|calendar| firing::decide(&calendar, schedule.catch_up, first, now, grace))
                 .unwrap_or_default();
             job.next_at = firing.next;
+            tasks += job.steps * (firing.caught_up.len() + firing.times.len());
             needs.once.extend(firing.caught_up.iter().chain(&firing.times).map(|&time| once(&name, time)));
             versions.push((name, job.version));
             firings.push((schedule.overlap, firing));
@@ -93,6 +94,8 @@ impl Turn<'_> {
             full_refresh: false,
             once: Some(once),
         };
+        // Otherwise the backlog would only move the gap to the times that come while it is worked off.
+        let overlap = overlap.filter(|_| unfinished.iter().all(|seat| seat.room == 0));
         let skipped = match overlap {
             Some(Overlap::Skip) => unfinished.first().map(|seat| format!("run {} had not ended", seat.run)),
             // With nothing running, the one that waits is about to start.
@@ -110,12 +113,13 @@ impl Turn<'_> {
             }
             None => None,
         };
-        let run = match skipped {
+        let mut run = match skipped {
             Some(reason) => Run::unstarted(id, definition, start, RunState::Skipped, reason, now),
             None => Run::new(id, definition, start.clone(), now).unwrap_or_else(|reason| {
                 Run::unstarted(id, definition, start, RunState::Failed, reason, now)
             }),
         };
+        run.catches_up = overlap.is_none();
         unfinished.extend(
             run.seats().into_iter().filter(|(gate, _)| matches!(gate, Gate::Cron(_))).map(|(_, seat)| seat),
         );

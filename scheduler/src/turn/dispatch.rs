@@ -7,16 +7,42 @@ use tideload_proto::{
 };
 use tonic::Status;
 
+use super::assignment::imports;
 use super::{Needs, Turn};
 use crate::run::{Run, RunId, Stage};
 use crate::sequencer::{Command, Fault};
-use crate::watermark::WatermarkCopy;
 
 fn run_of(lease: &Option<Lease>) -> Option<RunId> {
     Some(lease.as_ref()?.task?.run)
 }
 
 impl Turn<'_> {
+    /// Notes where a task has moved its watermarks, and drops the requests that it applied or refused.
+    async fn copy_watermarks(&mut self, id: RunId, number: usize) -> Result<(), Fault> {
+        let (now, run) = (self.now, self.run(id)?);
+        let (job, version) = (run.job.clone(), run.version);
+        let definition = self.definition(&job, version).await?;
+        let run = self.run(id)?;
+        let task = &run.tasks[number];
+        let given = task.attempts.last().map(|attempt| attempt.requests.clone()).unwrap_or_default();
+        let outcomes = task.outcome.iter().flat_map(|outcome| {
+            if outcome.tables.is_empty() { std::slice::from_ref(outcome) } else { &outcome.tables }
+        });
+        let moves: Vec<_> = outcomes.map(|outcome| outcome.watermark.clone()).collect();
+        for (n, (.., blank)) in imports(&definition, run, task).into_iter().enumerate() {
+            let Some(blank) = blank else { continue };
+            let copy = self.watermark(blank).await?;
+            match moves.get(n).cloned().flatten() {
+                Some(moved) => {
+                    copy.request.take_if(|request| moved.request_id.parse() == Ok(request.id));
+                    (copy.current, copy.updated_at) = (Some(moved), Some(now));
+                }
+                None => drop(copy.request.take_if(|request| given.contains(&request.id))),
+            }
+        }
+        Ok(())
+    }
+
     /// The run and the number of the task whose latest attempt `lease` is.
     fn leased(&mut self, lease: &Lease) -> Option<(&mut Run, usize)> {
         let at = lease.task?;
@@ -113,23 +139,24 @@ impl Command for ReportRequest {
             let is_refused =
                 report.error.as_ref().is_some_and(|error| error.kind() == ErrorKind::WatermarkRefused);
             let is_news = run.tasks[number].ended().is_none();
-            if run.tasks[number].report(report, is_stopping, now) {
-                succeeded.push(lease);
+            let groups = report
+                .outcome
+                .as_mut()
+                .map(|outcome| std::mem::take(&mut outcome.groups))
+                .unwrap_or_default();
+            let has_succeeded = run.tasks[number].report(report, is_stopping, now);
+            if is_news && has_succeeded {
+                run.add_tables(number, groups, now);
             }
             run.advance(now);
-            let task = &run.tasks[number];
-            let Some(scope) = task.scope.as_ref().filter(|_| is_news) else { continue };
-            let moved = task.outcome.as_ref().and_then(|outcome| outcome.watermark.clone());
-            let spent = match &moved {
-                Some(moved) => moved.request_id.parse().ok(),
-                None => task.attempts.last().and_then(|attempt| attempt.request).filter(|_| is_refused),
-            };
-            let blank = WatermarkCopy::new(&run.job, &task.step, scope);
-            let copy = turn.watermark(blank).await?;
-            copy.request.take_if(|request| Some(request.id) == spent);
-            if moved.is_some() {
-                (copy.current, copy.updated_at) = (moved, Some(now));
+            let (id, is_import) = (
+                run.id,
+                run.tasks[number].outcome.as_ref().is_some_and(|outcome| !outcome.target.is_empty()),
+            );
+            if is_news && (is_import || is_refused) {
+                turn.copy_watermarks(id, number).await?;
             }
+            succeeded.extend(has_succeeded.then_some(lease));
         }
         Ok(ReportResponse { succeeded })
     }

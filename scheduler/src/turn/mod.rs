@@ -16,6 +16,7 @@ use std::sync::Arc;
 pub use admission::Shares;
 pub use apply::Apply;
 pub use control::{Cancel, ChangeJob, JobChange, Retry};
+pub use submit::Backfill;
 pub use tick::{Republish, Tick};
 use tideload_common::queue::TaskRef;
 use tideload_proto::{RunState, Worker};
@@ -28,6 +29,9 @@ use crate::sequencer::{Committed, Fault};
 use crate::store::{Db, Result, StoreError, Table, Writes};
 use crate::time::Time;
 use crate::watermark::WatermarkCopy;
+
+/// A turn that has made this many new tasks leaves further runs to the next, to bound its memory.
+const TASKS_PER_TURN: usize = 2000;
 
 #[derive(Default)]
 pub struct Needs {

@@ -7,7 +7,7 @@ use tideload_common::calendar::{Calendar, instant};
 use tideload_proto::{BackfillRequest, SubmitRunRequest, Trigger};
 use tonic::Status;
 
-use super::{Needs, Turn};
+use super::{Needs, TASKS_PER_TURN, Turn};
 use crate::job::Definition;
 use crate::run::{Run, RunId, Start};
 use crate::sequencer::{Command, Fault};
@@ -68,34 +68,51 @@ impl Command for SubmitRunRequest {
     }
 }
 
+/// As much of a backfill as one turn takes, after the runs that earlier turns have `made`.
+pub struct Backfill {
+    pub request: BackfillRequest,
+    pub made: usize,
+}
+
 #[async_trait]
-impl Command for BackfillRequest {
-    type Reply = Vec<RunId>;
+impl Command for Backfill {
+    /// The runs, and whether there are more to make.
+    type Reply = (Vec<RunId>, bool);
 
     fn needs(&self, needs: &mut Needs) {
-        needs.jobs.push(self.job.clone());
+        needs.jobs.push(self.request.job.clone());
     }
 
-    async fn apply(self, turn: &mut Turn<'_>) -> Result<Vec<RunId>, Fault> {
-        let key = once(&self.job, &self.idempotency_key)?;
-        let definition = turn.current_definition(&self.job).await?;
-        let params = definition.params(self.params).map_err(Status::invalid_argument)?;
-        let times = times(&definition, &self.from, &self.to).map_err(Status::invalid_argument)?;
-        let start = |time: DateTime<Utc>| Start {
+    async fn apply(self, turn: &mut Turn<'_>) -> Result<Self::Reply, Fault> {
+        let BackfillRequest { job, from, to, params, idempotency_key } = self.request;
+        let key = once(&job, &idempotency_key)?;
+        let definition = turn.current_definition(&job).await?;
+        let params = definition.params(params).map_err(Status::invalid_argument)?;
+        let times = times(&definition, &from, &to).map_err(Status::invalid_argument)?;
+        let start = |time: &DateTime<Utc>| Start {
             trigger: Trigger::Backfill,
             params: params.clone(),
-            scheduled_at: time.into(),
+            scheduled_at: (*time).into(),
             full_refresh: false,
             once: key.as_ref().map(|key| format!("{key}\t{}", time.timestamp())),
         };
-        let starts: Vec<Start> = times.into_iter().map(start).collect();
+        let starts: Vec<Start> = times
+            .iter()
+            .skip(self.made)
+            .take(TASKS_PER_TURN / definition.job().steps.len())
+            .map(start)
+            .collect();
         turn.load(Needs {
             once: starts.iter().filter_map(|start| start.once.clone()).collect(),
             ..Needs::default()
         })
         .await?;
+        let has_more = self.made + starts.len() < times.len();
         // The runs differ only in their dates, so if one is refused, it is the first.
-        Ok(starts.into_iter().map(|start| turn.start(&definition, start)).collect::<Result<_, _>>()?)
+        Ok((
+            starts.into_iter().map(|start| turn.start(&definition, start)).collect::<Result<_, _>>()?,
+            has_more,
+        ))
     }
 }
 

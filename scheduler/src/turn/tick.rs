@@ -1,13 +1,14 @@
 //! What happens because time has passed: cron times, time-outs, leases, back-offs and the outbox.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tideload_common::queue::TaskRef;
-use tideload_proto::RunState;
+use tideload_proto::{RunState, Worker};
 
 use super::{Needs, Turn};
-use crate::run::Stage;
+use crate::run::{Stage, Task};
 use crate::sequencer::{Command, Fault};
 use crate::store::Result;
 
@@ -38,6 +39,19 @@ impl Command for Tick {
         let runs =
             turn.db.query(&sql, [now.into()]).await?.iter().map(|row| row.int(0)).collect::<Result<_>>()?;
         turn.load(Needs { runs, ..Needs::default() }).await?;
+        let is_watched = |task: &Task| task.needs_worker() && !turn.shared.queue.merges_pools();
+        let mut pools = BTreeSet::new();
+        if turn.runs.values().flat_map(|run| &run.now.tasks).any(is_watched) {
+            let live = turn
+                .db
+                .bodies::<Worker>(
+                    "select body from workers where seen_at > $1",
+                    [(now - turn.shared.settings.lease).into()],
+                )
+                .await?;
+            pools.extend(live.into_iter().filter(|worker| !worker.draining).map(|worker| worker.pool));
+        }
+        let next_look = now + 2 * turn.shared.settings.beat();
         for run in turn.runs.values_mut().map(|run| &mut run.now) {
             if let Some(timeout) = run.timeout.filter(|_| run.due_at().is_some_and(|due| due <= now)) {
                 run.stop(RunState::TimedOut, format!("after {}", humantime::format_duration(timeout)), now);
@@ -65,9 +79,10 @@ impl Command for Tick {
                             .outbox
                             .is_confirmed(TaskRef { run: run.id, number: number as u32 }) =>
                     {
-                        (task.stage, task.due_at) = (Stage::Queued, None);
+                        (task.stage, task.due_at) = (Stage::Queued, is_watched(task).then_some(now));
                     }
                     Stage::Outbox => task.publish(now),
+                    Stage::Queued | Stage::Unserved => task.look_for_worker(&pools, now, next_look),
                     _ => task.wake(now),
                 }
             }

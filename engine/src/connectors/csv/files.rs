@@ -52,6 +52,7 @@ pub fn find(folder: &Path, pattern: &str) -> Result<Vec<Found>> {
             files.extend(Found::at(path.map_err(|error| Error::definition(error.to_string()))?, folder));
         }
     }
+    files.retain(|file| !Path::new(&file.name).components().any(|part| part.as_os_str() == "_tideload"));
     if files.is_empty() {
         return Err(Error::definition(format!("no file matches {}", folder.join(pattern).display())));
     }

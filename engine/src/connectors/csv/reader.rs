@@ -70,13 +70,14 @@ impl Reader {
         let origin = folder.canonicalize().unwrap_or_else(|_| folder.to_owned()).display().to_string();
         // The pattern as it is written: a date in it names other files of the same source.
         let relation = from.files.clone().unwrap_or_default();
+        let files = glob::Pattern::new(&format!("{}/{pattern}", glob::Pattern::escape(&origin))).ok();
         let mut shape =
-            Shape { name: pattern, origin, selection: relation.clone(), relation, ..Shape::default() };
+            Shape { name: pattern, files, origin, selection: relation.clone(), relation, ..Shape::default() };
         let mut input = Input { from, files: Vec::new() };
         let (mut indexes, mut tallies, mut sampled, mut is_complete) = (HashMap::new(), Vec::new(), 0, true);
         for found in files::find(folder, &shape.name)? {
             let (file, name, size) = (input.files.len(), found.name.clone(), found.size);
-            let located = |error: Error| error.located(&name, |place| describe(&name, place));
+            let located = |error: Error| error.located(&name, &|place| describe(&name, place));
             let Some((layout, sample)) = Layout::read(found, file, &input.from).map_err(located)? else {
                 continue;
             };
@@ -241,14 +242,14 @@ impl Source for Reader {
         Ok(self.conclusions() != before)
     }
 
-    fn describe(&self, place: i64) -> String {
-        describe(
-            self.input
-                .files
-                .get(split_place(place).0)
-                .map_or(&self.shape.name, |(layout, _)| &layout.found.name),
-            place,
-        )
+    fn places(&self) -> Box<dyn Fn(i64) -> String + Send + Sync> {
+        let input = self.input.clone();
+        Box::new(move |place| {
+            describe(
+                input.files.get(split_place(place).0).map_or("", |(layout, _)| &layout.found.name),
+                place,
+            )
+        })
     }
 
     fn notes(&self) -> Vec<String> {

@@ -1,14 +1,13 @@
 //! What the catalog says of a table or a query.
 
-use tideload_common::suggest;
 use tokio_postgres::Statement;
 use tokio_postgres::types::{Kind as Category, Type};
 
 use super::link::Link;
 use super::{SYSTEM, binary};
 use crate::column::{Column, Native};
-use crate::database::TableName;
-use crate::destination::Target;
+use crate::database::{Listed, TableName, foreign_keys_of, listing_of, texts};
+use crate::destination::{ForeignKey, Target};
 use crate::error::{Error, Result};
 
 /// Longer names are cut short by the server, without an error.
@@ -20,6 +19,8 @@ pub struct Table {
     /// Its size in pages, if it can be read in ranges of them.
     pub pages: u64,
     pub estimated_rows: u64,
+    /// Its rows were stamped elsewhere, or earlier: a foreign table, a materialized view.
+    pub is_copy: bool,
 }
 
 pub fn check_length(name: &str) -> Result<()> {
@@ -52,21 +53,30 @@ pub async fn table(link: &Link, typed: &str) -> Result<Table> {
             Error::definition(format!("there is no schema on the search path to hold {typed:?}"))
                 .help("write it as `schema.table`")
         })?;
-        return Ok(Table { target: named(schema, name.table), pages: 0, estimated_rows: 0 });
+        return Ok(Table { target: named(schema, name.table), pages: 0, estimated_rows: 0, is_copy: false });
     };
     let mut values = row.into_iter().map(Option::unwrap_or_default);
-    let [oid, schema, table, pages, rows, database] =
+    let [oid, schema, table, pages, rows, database, incarnation, is_copy] =
         std::array::from_fn(|_| values.next().unwrap_or_default());
-    let mut target =
-        Target { exists: true, identity: Some(format!("{database} {oid}")), ..named(schema, table) };
+    let mut target = Target {
+        exists: true,
+        incarnation,
+        identity: Some(format!("{database} {oid}")),
+        ..named(schema, table)
+    };
     let statement = link.call(link.client().prepare(&format!("select * from {}", target.sql()))).await?;
     target.columns = columns(link, &statement).await?;
     describe_table(link, &oid, &mut target).await?;
-    Ok(Table { target, pages: pages.parse().unwrap_or(0), estimated_rows: rows.parse().unwrap_or(0) })
+    Ok(Table {
+        target,
+        pages: pages.parse().unwrap_or(0),
+        estimated_rows: rows.parse().unwrap_or(0),
+        is_copy: is_copy == "true",
+    })
 }
 
 fn named(schema: String, table: String) -> Target {
-    Target { name: format!("{schema}.{table}"), schema: Some(schema), table, ..Target::default() }
+    Target::named(Some(schema.clone()), table.clone(), format!("{schema}.{table}"))
 }
 
 fn lookup(fold: &str) -> String {
@@ -75,21 +85,13 @@ fn lookup(fold: &str) -> String {
         "select c.oid::text, n.nspname, c.relname,
                 case when c.relkind in ('r', 'm') and not c.relhassubclass and current_setting('server_version_num')::int >= 140000
                      then pg_relation_size(c.oid) / current_setting('block_size')::int end,
-                c.reltuples::bigint, extract(epoch from pg_postmaster_start_time()) || current_database()
+                c.reltuples::bigint, extract(epoch from pg_postmaster_start_time()) || current_database(),
+                c.oid || ' ' || c.relfilenode, c.relkind in ('m', 'f')
          from pg_class c join pg_namespace n on n.oid = c.relnamespace
          where {fold}(c.relname) = {fold}($1::text::name) and c.relkind in ('r', 'p', 'v', 'm', 'f')
            and case $2::text when '' then n.nspname = any(current_schemas(false)) else {fold}(n.nspname) = {fold}($2::text::name) end
-         order by array_position(current_schemas(false), n.nspname)"
+         order by (select min(i) from generate_subscripts(current_schemas(false), 1) i where (current_schemas(false))[i] = n.nspname)"
     )
-}
-
-/// The error for a source table that is not there.
-pub async fn missing(link: &Link, target: &Target) -> Error {
-    let sql = "select relname from pg_class c join pg_namespace n on n.oid = c.relnamespace
-               where nspname = $1 and relkind in ('r', 'p', 'v', 'm', 'f') and relname not like '\\_tideload%' order by 1";
-    let tables = link.query(sql, &[target.schema.as_deref().unwrap_or_default()]).await.unwrap_or_default();
-    Error::definition(format!("{} has no table {}", link.server.name(), target.name))
-        .help(suggest::nearest(&target.table, tables.into_iter().flatten().flatten()))
 }
 
 /// The columns that a statement returns. A domain counts as the type under it.
@@ -103,7 +105,7 @@ pub async fn columns(link: &Link, statement: &Statement) -> Result<Vec<Column>> 
             declared,
             base,
             built_in: is_portable(column.type_()),
-            collation: None,
+            ..Native::default()
         }),
         ..Column::new(column.name(), binary::kind(column.type_(), column.type_modifier()))
     };
@@ -143,31 +145,60 @@ fn is_portable(of: &Type) -> bool {
 }
 
 async fn describe_table(link: &Link, oid: &str, target: &mut Target) -> Result<()> {
-    let columns = "select a.attnum, a.attnotnull, a.attgenerated <> '',
-                          case when a.attcollation <> t.typcollation then (select format('%I.%I', nspname, collname)
-                            from pg_collation c join pg_namespace n on n.oid = c.collnamespace where c.oid = a.attcollation) end,
-                          case when a.atthasdef or a.attidentity <> '' then pg_get_serial_sequence(a.attrelid::regclass::text, a.attname) end
-                   from pg_attribute a join pg_type t on t.oid = a.atttypid
-                   where a.attrelid = $1::oid and a.attnum > 0 and not a.attisdropped order by a.attnum";
-    let indexes = "select indisprimary, array_to_string((indkey::int2[])[:indnkeyatts - 1], ' ') from pg_index
-                   where indrelid = $1::oid and indisunique and indisvalid and indpred is null and indexprs is null order by indexrelid";
+    // `row_to_json` reaches the columns that the catalog of an old server lacks.
+    let columns = "
+        select a.attnum, a.attnotnull, row_to_json(a) ->> 'attgenerated' <> '',
+               case when a.attcollation <> t.typcollation then (select format('%I.%I', nspname, collname)
+                 from pg_collation c join pg_namespace n on n.oid = c.collnamespace where c.oid = a.attcollation) end,
+               case when a.atthasdef or row_to_json(a) ->> 'attidentity' <> '' then pg_get_serial_sequence(a.attrelid::regclass::text, a.attname) end,
+               own.name || case when e.oid <> t.oid then '[]' else '' end,
+               case when e.typtype = 'e' then
+                      format('create type %s as enum (%s)', own.name, (select string_agg(quote_literal(enumlabel), ', ' order by enumsortorder) from pg_enum where enumtypid = e.oid))
+                    when e.typtype = 'd' and e.oid = t.oid and e.typbasetype < 16384 then
+                      format('create domain %s as %s %s', own.name, format_type(e.typbasetype, e.typtypmod),
+                             (select string_agg(pg_get_constraintdef(oid), ' ') from pg_constraint where contypid = e.oid and contype = 'c' and convalidated)) end
+        from pg_attribute a join pg_type t on t.oid = a.atttypid
+             join pg_type e on e.oid = case when t.typcategory = 'A' and t.typtype = 'b' then t.typelem else t.oid end,
+             lateral (select format('%I.%I', nspname, e.typname) as name from pg_namespace where oid = e.typnamespace) own
+        where a.attrelid = $1::oid and a.attnum > 0 and not a.attisdropped order by a.attnum";
+    let indexes = "select indisprimary, indisunique, array_to_string((indkey::int2[])[0:coalesce((row_to_json(i) ->> 'indnkeyatts')::int, indnatts) - 1], ' ')
+                   from pg_index i where indrelid = $1::oid and indisvalid and indpred is null and indexprs is null order by indexrelid";
     let params = [oid];
     let (columns, indexes) = futures::try_join!(link.query(columns, &params), link.query(indexes, &params))?;
-    let is_true = |value: &Option<String>| value.as_deref() == Some("true");
     for (index, (column, row)) in target.columns.iter_mut().zip(&columns).enumerate() {
-        column.nullable = !is_true(&row[1]);
-        target.generated.extend(is_true(&row[2]).then_some(index));
-        column.native.iter_mut().for_each(|native| native.collation.clone_from(&row[3]));
+        let [_, not_null, is_generated] = texts(row);
+        column.nullable = not_null != "true";
+        target.generated.extend((is_generated == "true").then_some(index));
         target.numbered.extend(row[4].clone().map(|sequence| (index, sequence)));
-    }
-    for row in indexes {
-        let index_of = |number: &str| columns.iter().position(|column| column[0].as_deref() == Some(number));
-        let unique: Vec<usize> =
-            row[1].iter().flat_map(|numbers| numbers.split(' ')).filter_map(index_of).collect();
-        if is_true(&row[0]) {
-            target.primary_key.clone_from(&unique);
+        if let Some(native) = &mut column.native {
+            (native.collation, native.custom) = (row[3].clone(), row[5].clone().zip(row[6].clone()));
         }
-        target.unique.push(unique);
+    }
+    for row in &indexes {
+        let [is_primary, is_unique, numbers] = texts(row);
+        let index_of = |number: &str| columns.iter().position(|column| column[0].as_deref() == Some(number));
+        target.add_index(
+            numbers.split(' ').filter_map(index_of).collect(),
+            is_unique == "true",
+            is_primary == "true",
+        );
     }
     Ok(())
+}
+
+pub async fn tables(link: &Link) -> Result<Vec<Listed>> {
+    let sql = "select nspname, relname, (relkind not in ('r', 'p') or exists (select from pg_inherits where inhrelid = c.oid))::int,
+                      (nspname = current_schema())::int
+               from pg_class c join pg_namespace n on n.oid = c.relnamespace
+               where relkind in ('r', 'p', 'v', 'm', 'f') and nspname !~ '^(pg_|gp_toolkit$|information_schema$)'";
+    link.query(sql, &[]).await.map(listing_of)
+}
+
+pub async fn foreign_keys(link: &Link) -> Result<Vec<ForeignKey>> {
+    let sql = "select cn.nspname, c.relname, pn.nspname, p.relname, k.oid::text, a.attname
+               from pg_constraint k join pg_class c on c.oid = k.conrelid join pg_namespace cn on cn.oid = c.relnamespace
+                    join pg_class p on p.oid = k.confrelid join pg_namespace pn on pn.oid = p.relnamespace
+                    join pg_attribute a on a.attrelid = c.oid and a.attnum = any(k.conkey)
+               where k.contype = 'f' order by k.oid";
+    link.query(sql, &[]).await.map(foreign_keys_of)
 }

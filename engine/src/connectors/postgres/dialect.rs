@@ -2,12 +2,16 @@
 
 use super::{SYSTEM, catalog};
 use crate::batch::Encoding;
-use crate::column::{Column, Kind, MICROSECONDS, Native};
-use crate::database::Dialect;
+use crate::column::{self, Column, Kind, MICROSECONDS, Native};
+use crate::database::{Dialect, JoinedUpdate, OwnTypes, quoted_list};
 use crate::destination::Planned;
 use crate::error::Result;
+use crate::plan::Plan;
 
-pub struct Postgres;
+pub struct Postgres {
+    /// Greenplum 6 speaks the SQL of PostgreSQL 9.4.
+    pub is_greenplum: bool,
+}
 
 /// The type in which a column's values cross the wire. Rows can pass undecoded between columns
 /// that have the same.
@@ -49,20 +53,34 @@ fn type_for(kind: Kind) -> Native {
         declared: format!("{name}{size}{zone}"),
         base: format!("{name}{zone}"),
         built_in: true,
-        collation: None,
+        ..Native::default()
     }
 }
 
 impl Dialect for Postgres {
-    fn column_for(&self, source: &Column, existing: Option<&Column>) -> Result<Planned> {
+    fn column_for(&self, source: &Column, existing: Option<&Column>, _indexed: usize) -> Result<Planned> {
         if let Some(existing) = existing {
             return Ok(Planned { column: existing.clone(), guessed: false });
         }
         catalog::check_length(&source.name)?;
-        let (kind, native) = match (source.kind, source.native_in(SYSTEM)) {
-            (kind, Some(native)) if native.built_in => (kind, Native { collation: None, ..native.clone() }),
-            (Kind::Other | Kind::Any, _) => (Kind::TEXT, type_for(Kind::TEXT)),
-            (kind, _) => (kind, type_for(kind)),
+        let named =
+            |name: &str| Native { declared: name.to_owned(), base: name.to_owned(), ..type_for(Kind::TEXT) };
+        let foreign = source.native.as_ref().map(|native| native.base.to_lowercase());
+        let (kind, native) = match (source.kind, source.native_in(SYSTEM), foreign.as_deref()) {
+            (kind, Some(native @ Native { custom: Some((name, _)), .. }), _) => {
+                let base = if native.built_in { &native.base } else { name };
+                (
+                    kind,
+                    Native { declared: name.clone(), base: base.clone(), collation: None, ..native.clone() },
+                )
+            }
+            (kind, Some(native), _) if native.built_in => {
+                (kind, Native { collation: None, ..native.clone() })
+            }
+            (Kind::Other, _, Some(name @ ("json" | "uuid"))) => (Kind::Other, named(name)),
+            (Kind::Other, _, Some("time")) => (Kind::Other, named("interval")),
+            (Kind::Other | Kind::Any, ..) => (Kind::TEXT, type_for(Kind::TEXT)),
+            (kind, ..) => (kind, type_for(kind)),
         };
         Ok(Planned {
             column: Column { native: Some(native), ..Column::new(&source.name, kind) },
@@ -85,20 +103,72 @@ impl Dialect for Postgres {
             && wire_type(source, encoding) == wire_type(target, encoding)
     }
 
-    fn name_type(&self) -> &'static str {
-        "text collate \"C\""
+    fn longest_name(&self) -> usize {
+        catalog::MAX_NAME_BYTES
     }
 
-    fn bytes_type(&self) -> &'static str {
-        "bytea"
+    fn folds_names(&self) -> bool {
+        false
     }
 
-    fn insert_into(&self, table: &str, columns: &str) -> String {
-        format!("insert into {table} ({columns}) overriding system value")
+    fn own_types(&self) -> OwnTypes {
+        OwnTypes { name: "text collate \"C\"", text: "text", number: "bigint", hash: "bytea" }
     }
 
-    fn update(&self) -> &'static str {
-        "update"
+    fn has_transactional_ddl(&self) -> bool {
+        true
+    }
+
+    /// There a row's key says on which segment it lies.
+    fn updates_keys(&self) -> bool {
+        !self.is_greenplum
+    }
+
+    fn defer_constraints(&self) -> Option<&'static str> {
+        Some("set constraints all deferred")
+    }
+
+    fn text(&self, value: &str) -> String {
+        format!("cast({value} as text)")
+    }
+
+    fn insert_if_absent(&self, table: &str, columns: &str, values: &str) -> String {
+        match self.is_greenplum {
+            true => format!(
+                "insert into {table} ({columns}) select {} where not exists (select 1 from {table} where name = $1)",
+                values.replace("$1", "$1::text")
+            ),
+            false => format!("insert into {table} ({columns}) values ({values}) on conflict do nothing"),
+        }
+    }
+
+    fn insert(&self, plan: &Plan, columns: &str, rows: &str) -> String {
+        let overriding = if self.is_greenplum { "" } else { " overriding system value" };
+        format!("insert into {} ({columns}){overriding} {rows}", plan.target.sql())
+    }
+
+    fn update(&self, update: &JoinedUpdate) -> String {
+        let JoinedUpdate { target, staging, on, filter, .. } = update;
+        format!("update {target} t set {} from {staging} s where {on} and {filter}", update.assignments(""))
+    }
+
+    fn table_options(&self, plan: &Plan) -> Result<String> {
+        let given = plan
+            .to
+            .distributed_by
+            .iter()
+            .map(|name| column::require(plan.written(), name, &plan.target.name))
+            .collect::<Result<Vec<_>>>()?;
+        let columns = if given.is_empty() { &plan.key } else { &given };
+        Ok(match columns[..] {
+            _ if !self.is_greenplum => String::new(),
+            [] if plan.assigned_id.is_some() => String::new(),
+            [] => " distributed randomly".to_owned(),
+            _ => format!(
+                " distributed by ({})",
+                quoted_list(columns.iter().map(|&column| &plan.columns[column].name))
+            ),
+        })
     }
 
     fn cast(&self, value: &str, column: &Column) -> String {
@@ -112,20 +182,42 @@ impl Dialect for Postgres {
     }
 
     fn cast_alters(&self, value: &str, column: &Column) -> Option<String> {
-        let Native { declared, base, .. } = column
-            .native_in(SYSTEM)
-            .filter(|native| column.kind == Kind::Other && native.declared != native.base)?;
+        let Native { declared, base, .. } =
+            column.native_in(SYSTEM).filter(|_| column.kind == Kind::Other)?;
         // By value, so that padding a scale is no change; by text for types that have no equality.
         let as_text =
             if declared.starts_with("numeric") || declared.starts_with("character(") { "" } else { "::text" };
-        Some(format!("{value}::{base}{as_text} <> {value}::{declared}{as_text}"))
+        let sized =
+            (declared != base).then(|| format!("{value}::{base}{as_text} <> {value}::{declared}{as_text}"));
+        // These types round what they read, whatever their size.
+        let read = match base.as_str() {
+            "money" => Some(format!(
+                "abs({value}::money::numeric) <> substring(replace({value}::text, ',', '') from '[0-9]*[.]?[0-9]+')::numeric"
+            )),
+            "\"char\"" => Some(format!("length({value}::text) > 1")),
+            "real[]" | "double precision[]" => {
+                Some(format!("{value}::{base}::text::numeric[] <> {value}::text::numeric[]"))
+            }
+            _ if ["time", "interval", "ts"].iter().any(|start| base.starts_with(start))
+                && !base.starts_with("tsv")
+                && !base.starts_with("tsq") =>
+            {
+                Some(format!("{value}::text ~ '[.][0-9]{{6}}0*[1-9]'"))
+            }
+            _ => None,
+        };
+        sized.into_iter().chain(read).reduce(|one, other| format!("{one} or {other}"))
     }
 
-    fn differ(&self, pairs: &[(String, String)]) -> String {
+    fn differ(&self, pairs: &[(String, String, &Column)]) -> String {
         let (left, right): (Vec<&str>, Vec<&str>) =
-            pairs.iter().map(|(left, right)| (left.as_str(), right.as_str())).unzip();
+            pairs.iter().map(|(left, right, _)| (left.as_str(), right.as_str())).unzip();
         // Compares the stored bytes, so it needs no equality operator and knows no collation.
         format!("row({})::record *<> row({})::record", left.join(", "), right.join(", "))
+    }
+
+    fn index_staging(&self, staging: &str, columns: &str) -> String {
+        format!("create index on {staging} ({columns})")
     }
 
     fn prepare_join(&self, staging: &str, key: &str) -> String {

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 
 const IDLE_TIME: Duration = Duration::from_secs(30);
 
-/// `application_name` starts with one of these and ends with `tag`. That is how a later attempt
+/// `application_name` starts with one of these and ends with the attempt's tag. That is how a later attempt
 /// finds an earlier one's connections, and how staging is known to have a living owner.
 pub const WRITING: &str = "tideload ";
 pub const READING: &str = "tideload read ";
@@ -31,16 +31,9 @@ pub const READING: &str = "tideload read ";
 const SETTINGS: &str = "set datestyle = iso; set intervalstyle = postgres; set extra_float_digits = 3; set standard_conforming_strings = on";
 const RESET: &str = "reset session authorization; reset all; close all; unlisten *; discard temp; select pg_advisory_unlock_all()";
 
-pub fn tag(attempt: &Attempt) -> String {
-    format!("{}_{}", attempt.task.simple(), attempt.number)
-}
-
 /// The tags of the task's attempts below `fence`, each after `prefix`, with commas between.
 pub fn tags_below(fence: u32, prefix: &str, attempt: &Attempt) -> String {
-    (1..fence)
-        .map(|number| format!("{prefix}{}_{number}", attempt.task.simple()))
-        .collect::<Vec<_>>()
-        .join(",")
+    (1..fence).map(|number| format!("{prefix}{}", attempt.tag_of(number))).collect::<Vec<_>>().join(",")
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -85,6 +78,7 @@ struct Connection {
 pub struct Home {
     pub schema: Option<String>,
     pub user: String,
+    pub is_greenplum: bool,
 }
 
 impl Server {
@@ -94,7 +88,7 @@ impl Server {
 
     /// A connection whose `application_name` is `role` and the attempt's tag.
     pub async fn link(self: &Arc<Self>, role: &str, attempt: &Attempt) -> Result<Link> {
-        let name = format!("set application_name = '{role}{}'", tag(attempt));
+        let name = format!("set application_name = '{role}{}'", attempt.tag());
         let link = |connection| Link {
             server: self.clone(),
             connection: Some(connection),
@@ -137,13 +131,17 @@ impl Server {
             }
         });
         let mut home = Home::default();
-        for message in
-            client.simple_query(&format!("{name}; {SETTINGS}; select current_schema(), current_user")).await?
+        for message in client
+            .simple_query(&format!(
+                "{name}; {SETTINGS}; select current_schema(), current_user, version() like '%Greenplum%'"
+            ))
+            .await?
         {
             if let SimpleQueryMessage::Row(row) = message {
                 home = Home {
                     schema: row.get(0).map(str::to_owned),
                     user: row.get(1).unwrap_or_default().to_owned(),
+                    is_greenplum: row.get(2) == Some("t"),
                 };
             }
         }
@@ -198,9 +196,10 @@ impl Link {
     }
 
     /// From now on the connection runs a user's SQL: its notices are logged, and it is reset before it is used again.
-    pub fn lend_to_user(&self, attempt: &Arc<Attempt>) {
-        self.is_altered.store(true, SeqCst);
+    /// Says whether it did so before.
+    pub fn lend_to_user(&self, attempt: &Arc<Attempt>) -> bool {
         *lock(&self.connection().listener) = Arc::downgrade(attempt);
+        self.is_altered.swap(true, SeqCst)
     }
 
     pub async fn call<T>(

@@ -10,6 +10,7 @@ mod numeric;
 mod reader;
 mod scan;
 mod session;
+mod statement;
 mod writer;
 
 pub use link::Pool;

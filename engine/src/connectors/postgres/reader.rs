@@ -12,7 +12,7 @@ use super::link::{Link, Pool, READING, Text};
 use super::scan::Scan;
 use crate::attempt::Attempt;
 use crate::batch::Encoding;
-use crate::column::{Column, Kind};
+use crate::column::{Column, Kind, Native};
 use crate::database::quote;
 use crate::error::{Error, Result};
 use crate::incremental::position;
@@ -37,6 +37,7 @@ pub struct Reader {
     estimated_rows: u64,
     /// Whether the writers of these rows are this server's own transactions.
     is_primary: bool,
+    sets_zone: bool,
 }
 
 impl Reader {
@@ -45,30 +46,19 @@ impl Reader {
         if attempt.number > 1 {
             link.end_attempts(READING, &attempt, attempt.number).await?;
         }
-        let origin = link.server.name().to_owned();
-        let mut shape = Shape {
-            name: "the query".to_owned(),
-            origin,
-            encoding: Some(Encoding::Postgres),
-            ..Shape::default()
-        };
-        let (mut pages, mut estimated_rows) = (0, 0);
+        let mut shape = Shape { encoding: Some(Encoding::Postgres), ..Shape::at(link.server.name()) };
+        let (mut pages, mut estimated_rows, mut is_copy) = (0, 0, false);
         if let Relation::Table(name) = &selection.relation {
             let table = catalog::table(&link, name).await?;
             if !table.target.exists {
-                return Err(catalog::missing(&link, &table.target).await);
+                return Err(table.target.is_missing(&shape.origin, catalog::tables(&link).await?));
             }
-            (pages, estimated_rows) =
-                (table.pages, if selection.filter.is_none() { table.estimated_rows } else { 0 });
-            let target = table.target;
-            shape = Shape {
-                relation: target.sql(),
-                name: target.name,
-                identity: target.identity,
-                columns: target.columns,
-                key: target.primary_key,
-                ..shape
-            };
+            (pages, estimated_rows, is_copy) = (
+                table.pages,
+                if selection.filter.is_none() { table.estimated_rows } else { 0 },
+                table.is_copy,
+            );
+            shape = shape.with_table(table.target);
         }
         shape.selection = selection.identity(&shape.relation);
         shape.parts = (pages / PAGES_PER_PART) as usize;
@@ -91,7 +81,21 @@ impl Reader {
             Some(_) => format!("(current_setting('tideload.value_{n}')::{})", types[n - 1].1),
             None => format!("(null::{})", types[n - 1].1),
         });
-        let [in_recovery] = link.query_row("select pg_is_in_recovery()", &[]).await?;
+        let [in_recovery, zone] =
+            link.query_row("select pg_is_in_recovery(), current_setting('TimeZone')", &[]).await?;
+        // The text of a range or an array of instants follows the session's zone. That is ours to
+        // set unless SQL of the user's may depend on it, and otherwise part of what is selected.
+        let shows_zone = |native: &Native| {
+            !native.built_in || native.base.starts_with("tstz") || native.base.contains("with time zone")
+        };
+        let has_zoned_text = shape
+            .columns
+            .iter()
+            .any(|column| column.kind == Kind::Other && column.native.as_ref().is_some_and(shows_zone));
+        let sets_zone = has_zoned_text && selection.parts().next().is_none();
+        if has_zoned_text && !sets_zone {
+            shape.selection.push_str(&zone);
+        }
         Ok(Self {
             link: Arc::new(link),
             attempt,
@@ -101,14 +105,16 @@ impl Reader {
             values,
             pages,
             estimated_rows,
-            is_primary: in_recovery == "false",
+            sets_zone,
+            is_primary: in_recovery == "false" && !is_copy,
         })
     }
 
     /// Starts a transaction with `begin`, and binds the selection's values in it.
     async fn begin(&self, link: &Link, begin: &str) -> Result<()> {
         link.hold();
-        link.script(begin).await?;
+        link.script(&format!("{begin}{}", if self.sets_zone { "; set local timezone = 'UTC'" } else { "" }))
+            .await?;
         for (n, value) in (1..).zip(&self.values) {
             let sql = format!("select set_config('tideload.value_{n}', $1, true)");
             link.call(
@@ -176,7 +182,7 @@ impl Source for Reader {
             // The cast of char(n) to text would drop its padding.
             _ if matches!(column.kind, Kind::Text(_)) => quote(&column.name),
             wire if column.kind == Kind::Other && wire == "text" => {
-                format!("case when num_nonnulls({0}) = 1 then concat({0}) end", quote(&column.name))
+                format!("case when format('%L', {0}) <> 'NULL' then concat({0}) end", quote(&column.name))
             }
             wire => format!("{}::{wire}", quote(&column.name)),
         });
@@ -273,7 +279,7 @@ impl Transactions for Reader {
         // Autovacuum has no user. A prepared transaction has given its id up, so while there is
         // one we cannot tell who it was.
         let sql = format!(
-            "select l.virtualxid from pg_locks l join pg_stat_activity a using (pid)
+            "select l.virtualxid from pg_locks l join pg_stat_activity a on a.pid = l.pid
              where l.locktype = 'virtualxid' and l.mode = 'ExclusiveLock' and l.granted
                and a.datname = current_database() and a.usesysid is not null and a.application_name not like '{READING}%'"
         );

@@ -1,46 +1,37 @@
 //! The connection that stages, commits and runs statements.
 
-use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
-use futures::TryStreamExt;
 use tideload_common::template::BoundSql;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::dialect::{Postgres, wire_type};
-use super::link::{Link, Pool, Text, WRITING, tag, tags_below};
-use super::writer::CopyWriter;
-use super::{binary, catalog};
+use super::link::{Link, Server, WRITING, tags_below};
+use super::statement::Statements;
+use super::{catalog, writer};
 use crate::attempt::Attempt;
 use crate::batch::Encoding;
 use crate::column::{Column, Kind};
-use crate::database::{Dialect, NO_PRIVILEGE, Returned, Session, Staging, Wait, quote};
-use crate::destination::{Target, Writer};
+use crate::database::{
+    Dialect, Listed, NO_PRIVILEGE, Returned, STAGING_PREFIX, Session, Staging, TableName, Wait, quote,
+};
+use crate::destination::{ForeignKey, Target, Writer};
 use crate::error::{Error, Result};
 use crate::plan::Plan;
-
-const STAGING_PREFIX: &str = "_tideload_stage_";
-
-/// A worker that freezes inside its commit holds locks that other tasks wait for, perhaps in the
-/// very slots that its own task's next attempt needs. The server ends it after this long.
-const BEGIN: &str =
-    "begin isolation level read committed; set local idle_in_transaction_session_timeout = '60s'";
 
 pub struct PostgresSession {
     link: Arc<Link>,
     attempt: Arc<Attempt>,
     work_schema: String,
+    statements: Statements,
+    in_transaction: AtomicBool,
 }
 
 impl PostgresSession {
-    pub async fn open(
-        pool: &Pool,
-        url: &str,
-        work_schema: Option<&str>,
-        attempt: Arc<Attempt>,
-    ) -> Result<Self> {
-        let link = pool.server(url)?.link(WRITING, &attempt).await?;
+    pub async fn open(server: Arc<Server>, work_schema: Option<&str>, attempt: Arc<Attempt>) -> Result<Self> {
+        let link = server.link(WRITING, &attempt).await?;
         let work_schema = work_schema.map(str::to_owned).or(link.home().schema.clone()).ok_or_else(|| {
             Error::definition(format!(
                 "{} has no current schema for Tideload's own tables",
@@ -48,7 +39,13 @@ impl PostgresSession {
             ))
             .help("set the connection's `work_schema`")
         })?;
-        Ok(Self { link: Arc::new(link), attempt, work_schema })
+        Ok(Self {
+            link: Arc::new(link),
+            attempt,
+            work_schema,
+            statements: Statements::default(),
+            in_transaction: false.into(),
+        })
     }
 
     /// `create schema if not exists` needs the right to create one even where it exists.
@@ -66,13 +63,30 @@ impl PostgresSession {
         Ok(())
     }
 
+    /// Defines an enum or a domain of the source's, unless a type has its name.
+    async fn create_type(&self, name: &str, definition: &str) -> Result<()> {
+        let name = name.trim_end_matches("[]");
+        self.create_schema(&TableName::parse(name)?.schema.unwrap_or_default()).await?;
+        let exists = async || {
+            Ok::<_, Error>(
+                self.link.query_row("select to_regtype($1) is not null", &[name]).await? == ["true"],
+            )
+        };
+        match if exists().await? { Ok(()) } else { self.link.script(definition).await } {
+            Err(error) if !exists().await? => {
+                Err(error.help("create the type in the destination, or give the column another with `types`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Drops the staging of this task's attempts below `fence`, and any whose owner has no connection left.
     async fn sweep(&self, fence: u32) -> Result<()> {
         let sql = format!(
-            "select c.oid::regclass::text from pg_class c, substr(c.relname, {}) as tag
+            "select c.oid::regclass::text from pg_class c, substring(c.relname::text from '^{STAGING_PREFIX}(.*)_[0-9]+$') as tag
              where c.relname like '{}%' and c.relkind = 'r' and c.relpersistence <> 't' and pg_has_role(c.relowner, 'usage')
                and (tag = any(string_to_array($1, ',')) or not exists (select from pg_stat_activity where application_name = '{WRITING}' || tag))",
-            STAGING_PREFIX.len() + 1,
+            
             STAGING_PREFIX.replace('_', "\\_"),
         );
         let own = tags_below(fence, "", &self.attempt);
@@ -96,8 +110,9 @@ impl PostgresSession {
             _ => format!("{} {}", quote(&column.name), wire_type(column, plan.encoding)),
         };
         let columns = plan.staged().iter().map(definition).collect::<Vec<_>>().join(", ");
-        let sql = format!("{}.{STAGING_PREFIX}{}", quote(schema), tag(&self.attempt));
-        self.link.script(&format!("create {kind} table {sql} ({columns})")).await?;
+        let sql = format!("{}.{STAGING_PREFIX}{}_{}", quote(schema), self.attempt.tag(), plan.slot);
+        let spread = if self.link.home().is_greenplum { " distributed randomly" } else { "" };
+        self.link.script(&format!("create {kind} table {sql} ({columns}){spread}")).await?;
         self.link.hold();
         Ok(Staging { sql, becomes_target, is_shared: schema != "pg_temp" })
     }
@@ -110,7 +125,15 @@ fn lock_id(name: &str) -> i64 {
 #[async_trait]
 impl Session for PostgresSession {
     fn dialect(&self) -> &'static dyn Dialect {
-        &Postgres
+        if self.link.home().is_greenplum {
+            &Postgres { is_greenplum: true }
+        } else {
+            &Postgres { is_greenplum: false }
+        }
+    }
+
+    fn origin(&self) -> &str {
+        self.link.server.name()
     }
 
     fn own_table(&self, name: &str) -> String {
@@ -126,61 +149,55 @@ impl Session for PostgresSession {
     }
 
     async fn run(&self, statement: &BoundSql) -> Result<Returned> {
-        self.link.lend_to_user(&self.attempt);
-        let sql = statement.with(|n| format!("${n}"));
-        let params = statement
-            .values
-            .iter()
-            .map(|value| (Text(value.as_deref()), tokio_postgres::types::Type::UNKNOWN));
-        let params: Vec<_> = params.collect();
-        self.link
-            .call(async {
-                let mut rows = pin!(self.link.client().query_typed_raw(&sql, params).await?);
-                let first = rows.try_next().await?;
-                if first.is_some() {
-                    while rows.try_next().await?.is_some() {}
-                }
-                let first_row = first.map(|row| {
-                    let field = |(index, column): (usize, &tokio_postgres::Column)| {
-                        Some((column.name().to_owned(), binary::read(&row, index, |value| value.to_json())?))
-                    };
-                    row.columns().iter().enumerate().filter_map(field).collect()
-                });
-                // The count of a query is of the rows that it returned.
-                let is_query = ["select", "with", "values", "table", "show"]
-                    .iter()
-                    .any(|word| sql.trim_start().to_lowercase().starts_with(word));
-                let changed = rows.rows_affected().filter(|_| !is_query || first_row.is_none()).unwrap_or(0);
-                Ok(Returned { changed, first_row })
-            })
-            .await
+        let repeats = self.link.lend_to_user(&self.attempt);
+        self.statements.run(&self.link, statement, repeats, self.in_transaction.load(Relaxed)).await
     }
 
     async fn begin(&self, wait: Wait) -> Result<()> {
+        // A worker that freezes inside its commit holds locks that other tasks wait for, perhaps in
+        // the very slots that its own task's next attempt needs. The server ends it after a minute.
+        let limit = if self.link.home().is_greenplum {
+            ""
+        } else {
+            "; set local idle_in_transaction_session_timeout = '60s'"
+        };
+        let patience = if wait == Wait::Briefly { "; set local lock_timeout = '30s'" } else { "" };
         self.link.hold();
-        match wait {
-            Wait::AsConfigured => self.link.script(BEGIN).await,
-            Wait::Briefly => self.link.script(&format!("{BEGIN}; set local lock_timeout = '30s'")).await,
-        }
+        self.in_transaction.store(true, Relaxed);
+        self.link.script(&format!("begin isolation level read committed{limit}{patience}")).await
     }
 
     async fn end(&self, how: &str) -> Result<()> {
         let ended = self.link.script(how).await;
+        self.in_transaction.store(false, Relaxed);
         self.link.release();
         ended
     }
 
-    async fn lock(&self, name: &str, shared: bool) -> Result<()> {
+    async fn lock(&self, name: &str, shared: bool) -> Result<bool> {
         let shared = if shared { "_shared" } else { "" };
         // What follows are our own statements: compiling them costs more than it saves, and their
         // sorts and hashes should not spill at the default 4 MB.
-        let work_mem = "set_config('work_mem', greatest(pg_size_bytes(current_setting('work_mem')) / 1024, 65536)::text, true)";
+        let tuning = "set local jit = off; select set_config('work_mem', greatest(pg_size_bytes(current_setting('work_mem')) / 1024, 65536)::text, true);";
+        let tuning = if self.link.home().is_greenplum { "" } else { tuning };
         self.link
-            .script(&format!(
-                "set local jit = off; select {work_mem}, pg_advisory_xact_lock{shared}({})",
-                lock_id(name)
-            ))
+            .script(&format!("{tuning} select pg_advisory_xact_lock{shared}({})", lock_id(name)))
             .await
+            .map(|()| true)
+    }
+
+    async fn another(&self, _number: usize) -> Result<Option<Box<dyn Session>>> {
+        Ok(Some(Box::new(
+            Self::open(self.link.server.clone(), Some(&self.work_schema), self.attempt.clone()).await?,
+        )))
+    }
+
+    async fn tables(&self) -> Result<Vec<Listed>> {
+        catalog::tables(&self.link).await
+    }
+
+    async fn foreign_keys(&self) -> Result<Vec<ForeignKey>> {
+        catalog::foreign_keys(&self.link).await
     }
 
     async fn end_attempts(&self, fence: u32) -> Result<()> {
@@ -192,7 +209,8 @@ impl Session for PostgresSession {
         self.create_schema(&self.work_schema).await
     }
 
-    fn grants(&self, tables: &str) -> Option<String> {
+    fn grants(&self, tables: &[String]) -> Option<String> {
+        let tables = tables.join(", ");
         let (schema, user) = (quote(&self.work_schema), quote(&self.link.home().user));
         Some(format!(
             "grant usage on schema {schema} to {user};\n    grant select, insert, update, delete on {tables} to {user}"
@@ -204,12 +222,24 @@ impl Session for PostgresSession {
     }
 
     async fn create_staging(&self, plan: &Plan, writers: usize) -> Result<Staging> {
-        self.sweep(0).await?;
+        if plan.slot == 0 {
+            self.sweep(0).await?;
+        }
+        let new_columns = if plan.target.exists { &plan.added } else { &plan.columns };
+        let custom: Vec<_> =
+            new_columns.iter().filter_map(|column| column.native.as_ref()?.custom.as_ref()).collect();
+        for (name, definition) in &custom {
+            self.create_type(name, definition).await?;
+        }
         if let Some(schema) = plan.target.schema.as_ref().filter(|_| !plan.target.exists) {
             self.create_schema(schema).await?;
             let needs_cast = plan.encoding == Encoding::Arrow
                 && plan.columns.iter().any(|column| column.kind == Kind::Other);
-            if plan.extras.is_empty() && !needs_cast {
+            if !plan.differs_from_staging()
+                && !needs_cast
+                && custom.is_empty()
+                && !self.link.home().is_greenplum
+            {
                 return self.create(plan, "", schema, true).await;
             }
         }
@@ -232,15 +262,10 @@ impl Session for PostgresSession {
             .map(|_| self.link.server.link(WRITING, &self.attempt));
         // A server that has no connection to spare gets fewer lanes.
         let more = futures::future::join_all(more).await.into_iter().flatten().map(Arc::new);
-        let writers = [self.link.clone()]
-            .into_iter()
-            .chain(more)
-            .map(|link| CopyWriter::open(link, &staging.sql, plan.staged()));
-        Ok(futures::future::try_join_all(writers)
-            .await?
-            .into_iter()
-            .map(|writer| Box::new(writer) as _)
-            .collect())
+        futures::future::try_join_all(
+            [self.link.clone()].into_iter().chain(more).map(|link| writer::open(link, &staging.sql, plan)),
+        )
+        .await
     }
 
     async fn drop_staging(&self, staging: &Staging) {
@@ -257,6 +282,11 @@ impl Session for PostgresSession {
                 .iter()
                 .any(|column| column.name == *name && matches!(column.kind, Kind::Integer(_)))
             {
+                let old = format!(
+                    "select setval($1::text::regclass, highest) from {sequence}, (select max({}) as highest from {}) as t where highest >= last_value",
+                    quote(name),
+                    plan.target.sql()
+                );
                 let sql = format!(
                     "select setval(seqrelid, highest) from pg_sequence, (select max({}) as highest from {}) as t
                      where seqrelid = $1::text::regclass and seqincrement > 0 and highest between seqmin and seqmax
@@ -265,7 +295,9 @@ impl Session for PostgresSession {
                     quote(name),
                     plan.target.sql()
                 );
-                self.link.execute(&sql, &[sequence]).await?;
+                self.link
+                    .execute(if self.link.home().is_greenplum { &old } else { &sql }, &[sequence])
+                    .await?;
             }
         }
         Ok(())

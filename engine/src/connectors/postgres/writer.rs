@@ -1,4 +1,4 @@
-//! Binary COPY into staging, over one connection.
+//! Rows into staging over one connection: by binary COPY, or for `batch` by inserts.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -6,19 +6,37 @@ use std::sync::Arc;
 use arrow_array::Array;
 use arrow_array::cast::AsArray;
 use async_trait::async_trait;
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures::SinkExt;
+use tideload_common::definition::Method;
 use tokio_postgres::CopyInSink;
+use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
 use super::binary::{self, HEADER, TRAILER};
 use super::link::Link;
 use crate::batch::{Batch, ColumnReader, Rows};
-use crate::column::Column;
+use crate::column::{Column, Kind};
 use crate::destination::Writer;
 use crate::error::{Error, Result};
+use crate::plan::Plan;
 use crate::value::Value;
 
-pub struct CopyWriter {
+const MAX_PARAMS: usize = 32_767;
+
+pub async fn open(link: Arc<Link>, table: &str, plan: &Plan) -> Result<Box<dyn Writer>> {
+    let columns = plan.staged();
+    if plan.to.method() == Method::Batch {
+        let rows_at_once = plan.to.batch_size().min(MAX_PARAMS / columns.len());
+        return Ok(Box::new(InsertWriter { link, table: table.to_owned(), columns, rows_at_once, rows: 0 }));
+    }
+    link.hold();
+    let sink = link.call(link.client().copy_in(&format!("copy {table} from stdin (format binary)"))).await?;
+    let mut writer = CopyWriter { sink: Box::pin(sink), link, columns, capacity: 0 };
+    writer.send(Bytes::from_static(HEADER)).await?;
+    Ok(Box::new(writer))
+}
+
+struct CopyWriter {
     sink: Pin<Box<CopyInSink<Bytes>>>,
     link: Arc<Link>,
     columns: Vec<Column>,
@@ -27,21 +45,12 @@ pub struct CopyWriter {
 }
 
 impl CopyWriter {
-    pub async fn open(link: Arc<Link>, table: &str, columns: Vec<Column>) -> Result<Self> {
-        link.hold();
-        let sink =
-            link.call(link.client().copy_in(&format!("copy {table} from stdin (format binary)"))).await?;
-        let mut writer = Self { sink: Box::pin(sink), link, columns, capacity: 0 };
-        writer.send(Bytes::from_static(HEADER)).await?;
-        Ok(writer)
-    }
-
     async fn send(&mut self, data: Bytes) -> Result<()> {
         self.link.call(self.sink.feed(data)).await
     }
 
     fn encode(&mut self, rows: &Rows) -> Result<Bytes> {
-        self.refuse_nul(rows)?;
+        refuse_nul(rows, &self.columns)?;
         let columns = rows.columns.iter().zip(&self.columns);
         let readers: Vec<_> =
             columns.map(|(array, column)| (ColumnReader::new(array, column.kind), column.kind)).collect();
@@ -55,24 +64,24 @@ impl CopyWriter {
         self.capacity = out.len();
         Ok(out.into())
     }
+}
 
-    fn refuse_nul(&self, rows: &Rows) -> Result<()> {
-        for (array, column) in rows.columns.iter().zip(&self.columns) {
-            let Some(texts) =
-                array.as_string_opt::<i32>().filter(|texts| memchr::memchr(0, texts.value_data()).is_some())
-            else {
-                continue;
-            };
-            if let Some(row) = (0..texts.len()).find(|&row| texts.value(row).contains('\0')) {
-                let message = format!(
-                    "{} has a NUL character, which PostgreSQL's text cannot hold",
-                    Value::Text(texts.value(row)).shown()
-                );
-                return Err(Error::bad_row(message).at(rows.places.value(row)).in_column(&column.name));
-            }
+fn refuse_nul(rows: &Rows, columns: &[Column]) -> Result<()> {
+    for (array, column) in rows.columns.iter().zip(columns) {
+        let Some(texts) =
+            array.as_string_opt::<i32>().filter(|texts| memchr::memchr(0, texts.value_data()).is_some())
+        else {
+            continue;
+        };
+        if let Some(row) = (0..texts.len()).find(|&row| texts.value(row).contains('\0')) {
+            let message = format!(
+                "{} has a NUL character, which PostgreSQL's text cannot hold",
+                Value::Text(texts.value(row)).shown()
+            );
+            return Err(Error::bad_row(message).at(rows.places.value(row)).in_column(&column.name));
         }
-        Ok(())
     }
+    Ok(())
 }
 
 #[async_trait]
@@ -91,4 +100,80 @@ impl Writer for CopyWriter {
         self.link.release();
         Ok(rows)
     }
+}
+
+struct InsertWriter {
+    link: Arc<Link>,
+    table: String,
+    columns: Vec<Column>,
+    rows_at_once: usize,
+    rows: u64,
+}
+
+#[async_trait]
+impl Writer for InsertWriter {
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        let (rows, width) = (batch.into_rows()?, self.columns.len());
+        refuse_nul(&rows, &self.columns)?;
+        let readers: Vec<_> = rows
+            .columns
+            .iter()
+            .zip(&self.columns)
+            .map(|(array, column)| (ColumnReader::new(array, column.kind), column.kind))
+            .collect();
+        let params: Vec<Param> = (0..rows.places.len())
+            .flat_map(|row| readers.iter().map(move |(reader, kind)| Param(reader.get(row), *kind)))
+            .collect();
+        let insert = async |params: &[Param<'_>]| {
+            let row = |row: usize| {
+                format!(
+                    "({})",
+                    (1..=width)
+                        .map(|column| format!("${}", row * width + column))
+                        .collect::<Vec<_>>()
+                        .join(", ")
+                )
+            };
+            let sql = format!(
+                "insert into {} values {}",
+                self.table,
+                (0..params.len() / width).map(row).collect::<Vec<_>>().join(", ")
+            );
+            let typed: Vec<(&(dyn ToSql + Sync), Type)> =
+                params.iter().map(|param| (param as _, Type::UNKNOWN)).collect();
+            self.link.call(self.link.client().execute_typed(&sql, &typed)).await
+        };
+        // All of a batch's statements are on their way before the first is answered.
+        let inserts: Vec<_> = params.chunks(self.rows_at_once * width).map(|params| insert(params)).collect();
+        let inserted: u64 = futures::future::try_join_all(inserts).await?.into_iter().sum();
+        self.rows += inserted;
+        Ok(())
+    }
+
+    async fn finish(self: Box<Self>) -> Result<u64> {
+        Ok(self.rows)
+    }
+}
+
+/// A value in the binary form of its staged column's type.
+#[derive(Debug)]
+struct Param<'a>(Value<'a>, Kind);
+
+impl ToSql for Param<'_> {
+    fn to_sql(
+        &self,
+        _: &Type,
+        out: &mut BytesMut,
+    ) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        let mut field = Vec::new();
+        binary::encode(self.0, self.1, &mut field);
+        out.extend_from_slice(&field[4..]);
+        Ok(if self.0 == Value::Null { IsNull::Yes } else { IsNull::No })
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
 }

@@ -4,7 +4,7 @@ use rusqlite::Connection;
 
 use super::dialect::declared_column;
 use super::file::query;
-use crate::database::{TableName, quote};
+use crate::database::{TableName, quote, texts};
 use crate::destination::Target;
 use crate::error::Result;
 
@@ -17,13 +17,7 @@ pub fn table(connection: &Connection, file: &str, typed: &str) -> Result<Target>
     let sql = "select name from sqlite_schema where type in ('table', 'view') and name = $1 collate nocase";
     let found = query(connection, sql, &[Some(name.clone())])?.into_iter().flatten().flatten().next();
     let (exists, name) = (found.is_some(), found.unwrap_or(name));
-    let mut target = Target {
-        name: name.clone(),
-        schema: Some("main".to_owned()),
-        table: name.clone(),
-        exists,
-        ..Target::default()
-    };
+    let mut target = Target { exists, ..Target::named(Some("main".to_owned()), name.clone(), name.clone()) };
     if !exists {
         return Ok(target);
     }
@@ -48,14 +42,25 @@ pub fn table(connection: &Connection, file: &str, typed: &str) -> Result<Target>
         target.columns.push(column);
     }
     key.sort_unstable();
-    target.primary_key = key.into_iter().map(|(_, index)| index).collect();
-    target.unique.push(target.primary_key.clone());
-    target.unique.retain(|unique| !unique.is_empty());
-    let sql =
-        "select group_concat(i.cid, ' ') from pragma_index_list($1) as l, pragma_index_info(l.name) as i
-               where l.\"unique\" and not l.partial group by l.name having min(i.cid) >= 0";
-    for columns in query(connection, sql, &params)?.into_iter().flatten().flatten() {
-        target.unique.push(columns.split(' ').filter_map(|index| index.parse().ok()).collect());
+    if !key.is_empty() {
+        target.add_index(key.into_iter().map(|(_, index)| index).collect(), true, true);
     }
+    let sql = "select group_concat(i.cid, ' ' order by i.seqno), l.\"unique\" from pragma_index_list($1) as l, pragma_index_info(l.name) as i
+               where not l.partial group by l.name having min(i.cid) >= 0";
+    for row in query(connection, sql, &params)? {
+        let [columns, is_unique] = texts(&row);
+        target.add_index(
+            columns.split(' ').filter_map(|index| index.parse().ok()).collect(),
+            is_unique == "1",
+            false,
+        );
+    }
+    target.incarnation =
+        query(connection, "pragma schema_version", &[])?.concat().into_iter().flatten().collect();
     Ok(target)
 }
+
+pub const TABLES: &str = "select '', name, type = 'view', 1 from sqlite_master where type in ('table', 'view') and name not glob 'sqlite_*'";
+
+pub const FOREIGN_KEYS: &str = "select '', t.name, '', k.\"table\", k.id, k.\"from\" from sqlite_master t, pragma_foreign_key_list(t.name) k
+    where t.type = 'table' order by t.name, k.id";

@@ -4,9 +4,10 @@ use rusqlite::types::{ToSqlOutput, ValueRef};
 
 use super::SYSTEM;
 use crate::column::{Column, Kind, MICROSECONDS, Native};
-use crate::database::Dialect;
-use crate::destination::Planned;
+use crate::database::{Dialect, JoinedUpdate, OwnTypes, index_name, quote, quoted_list};
+use crate::destination::{Planned, Target};
 use crate::error::{Error, Result};
+use crate::plan::Plan;
 use crate::value::{Value, number};
 
 pub struct Sqlite;
@@ -39,7 +40,7 @@ pub fn declared_column(name: &str, declared: &str) -> Column {
         (_, "TIME") => Kind::Time(MICROSECONDS),
         (_, "DATETIME" | "TIMESTAMP") => Kind::Timestamp(MICROSECONDS),
         (_, "TIMESTAMPTZ" | "TIMESTAMP WITH TIME ZONE") => Kind::Instant(MICROSECONDS),
-        (_, "DECIMAL" | "NUMERIC") => {
+        (_, "DECIMAL" | "NUMERIC" | "DECIMAL BLOB") => {
             let limit =
                 size.next().flatten().map(|precision| (precision, size.next().flatten().unwrap_or(0)));
             Kind::Decimal(
@@ -57,7 +58,7 @@ pub fn declared_column(name: &str, declared: &str) -> Column {
         declared: declared.to_owned(),
         base: affinity(&upper).to_owned(),
         built_in: true,
-        collation: None,
+        ..Native::default()
     };
     Column { native: Some(native), ..Column::new(name, kind) }
 }
@@ -70,8 +71,9 @@ fn type_for(kind: Kind) -> String {
         Kind::Decimal(Some((precision @ ..=15, scale @ 0..))) => {
             return format!("DECIMAL({precision},{scale})");
         }
-        // With no declared type, a number too long for a float can stay text.
-        Kind::Decimal(_) | Kind::Any => "",
+        // The second word keeps SQLite from converting, so a number too long for a float can stay text.
+        Kind::Decimal(_) => "DECIMAL BLOB",
+        Kind::Any => "",
         Kind::Text(_) | Kind::Other => "TEXT",
         Kind::Bytes => "BLOB",
         Kind::Date => "DATE",
@@ -138,60 +140,85 @@ pub fn stored<'a>(value: Value<'a>, affinity: &str) -> Result<ToSqlOutput<'a>> {
 }
 
 impl Dialect for Sqlite {
-    fn column_for(&self, source: &Column, existing: Option<&Column>) -> Result<Planned> {
+    fn column_for(&self, source: &Column, existing: Option<&Column>, _indexed: usize) -> Result<Planned> {
         let same_system = source.native_in(SYSTEM);
         let declared = same_system.map_or_else(|| type_for(source.kind), |native| native.declared.clone());
         let mut column = existing.cloned().unwrap_or_else(|| declared_column(&source.name, &declared));
         let affinity = column.native.as_ref().map_or("", |native| &native.base);
-        let (kind, guessed) = match column.kind {
-            _ if same_system.is_some_and(|native| native.base == affinity || affinity == "BLOB") => {
-                (Kind::Any, false)
+        column.kind = match column.kind {
+            _ if same_system.is_some_and(|native| native.base == affinity || affinity == "BLOB") => Kind::Any,
+            // A guess may change from one load to the next, and the same value with it.
+            Kind::Any if affinity == "BLOB" && source.native.is_some() && source.kind != Kind::Other => {
+                source.kind
             }
-            Kind::Any if affinity != "BLOB" => (Kind::TEXT, false),
-            Kind::Any => (source.kind, true),
-            kind if kind.has_date() && source.kind.has_date() => (source.kind, true),
+            Kind::Any => Kind::TEXT,
             // SQLite enforces no precision.
-            Kind::Decimal(_) => (Kind::DECIMAL, existing.is_none()),
-            kind => (kind, existing.is_none()),
+            Kind::Decimal(_) if source.native.is_some() || existing.is_some() => Kind::DECIMAL,
+            Kind::Decimal(_) => source.kind,
+            kind => kind,
         };
-        column.kind = if kind == Kind::Other { Kind::TEXT } else { kind };
-        Ok(Planned { column, guessed })
+        Ok(Planned { guessed: existing.is_none() && column.kind != Kind::Any, column })
     }
 
-    fn name_type(&self) -> &'static str {
-        "text"
+    fn longest_name(&self) -> usize {
+        1000
     }
 
-    fn bytes_type(&self) -> &'static str {
-        "blob"
+    fn own_types(&self) -> OwnTypes {
+        OwnTypes { name: "text", text: "text", number: "bigint", hash: "blob" }
     }
 
-    fn insert_into(&self, table: &str, columns: &str) -> String {
-        format!("insert or abort into {table} ({columns})")
+    fn has_transactional_ddl(&self) -> bool {
+        true
     }
 
-    fn update(&self) -> &'static str {
-        "update or abort"
+    fn defer_constraints(&self) -> Option<&'static str> {
+        Some("pragma defer_foreign_keys = on")
     }
 
-    /// Staging has the target's declared types and collations.
-    fn cast(&self, value: &str, _column: &Column) -> String {
-        value.to_owned()
+    fn first(&self, query: &str, count: usize) -> String {
+        format!("{query} limit {count}")
     }
 
-    fn differ(&self, pairs: &[(String, String)]) -> String {
-        let row = |side: &dyn Fn(&(String, String)) -> &String| {
-            pairs
-                .iter()
-                .map(side)
-                .map(|value| format!("{value} collate binary, typeof({value})"))
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
-        format!("({}) is not ({})", row(&|(left, _)| left), row(&|(_, right)| right))
+    fn text(&self, value: &str) -> String {
+        format!("cast({value} as text)")
     }
 
-    fn prepare_join(&self, staging: &str, key: &str) -> String {
-        format!("create index temp._tideload_stage_key on {} ({key})", staging.trim_start_matches("temp."))
+    fn insert(&self, plan: &Plan, columns: &str, rows: &str) -> String {
+        format!("insert or abort into {} ({columns}) {rows}", plan.target.sql())
+    }
+
+    fn update(&self, update: &JoinedUpdate) -> String {
+        let JoinedUpdate { target, staging, on, filter, .. } = update;
+        format!(
+            "update or abort {target} as t set {} from {staging} s where {on} and {filter}",
+            update.assignments("")
+        )
+    }
+
+    fn differ(&self, pairs: &[(String, String, &Column)]) -> String {
+        let exactly = |value: &String| format!("{value} collate binary, typeof({value})");
+        let (left, right): (Vec<_>, Vec<_>) =
+            pairs.iter().map(|(left, right, _)| (exactly(left), exactly(right))).unzip();
+        format!("({}) is not ({})", left.join(", "), right.join(", "))
+    }
+
+    /// The schema goes with the index's name, not with the table's.
+    fn index_staging(&self, staging: &str, columns: &str) -> String {
+        let table = staging.rsplit('.').next().unwrap_or_default();
+        format!("create index \"{}_key\" on {table} ({columns})", table.trim_matches('"'))
+    }
+
+    fn widen_column(&self, _table: &str, _column: &Column) -> Option<String> {
+        None
+    }
+
+    fn create_index(&self, target: &Target, columns: &[String]) -> String {
+        format!(
+            "create index {} on {} ({})",
+            index_name(target, columns),
+            quote(&target.table),
+            quoted_list(columns)
+        )
     }
 }

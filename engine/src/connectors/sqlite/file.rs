@@ -5,12 +5,15 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use rusqlite::types::ValueRef;
-use rusqlite::{Connection, ErrorCode, InterruptHandle, OpenFlags, Statement};
+use rusqlite::config::DbConfig;
+use rusqlite::types::{Value as Param, ValueRef};
+use rusqlite::{Connection, ErrorCode, InterruptHandle, OpenFlags, Statement, ToSql};
+
+use tideload_common::template::BoundSql;
 
 use crate::database::{FOREIGN_KEY, MISSING_TABLE};
 use crate::error::{Error, ErrorKind, Result};
-use crate::value::Value;
+use crate::value::{Value, number};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -36,6 +39,8 @@ impl File {
             }
             let opened = Connection::open_with_flags(&path, flags).and_then(|connection| {
                 connection.busy_timeout(LOCK_PATIENCE)?;
+                // Otherwise a mistyped name in double quotes is taken for text.
+                connection.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
                 Ok(connection)
             });
             let name = path.canonicalize().map_err(unusable)?.display().to_string();
@@ -95,7 +100,7 @@ impl From<rusqlite::Error> for Error {
             Some(ErrorCode::ConstraintViolation | ErrorCode::TypeMismatch | ErrorCode::TooBig) => {
                 Self::bad_row(&message)
             }
-            _ if error == rusqlite::Error::MultipleStatement => Self::definition(&message)
+            _ if message.starts_with("Multiple statements") => Self::definition(&message)
                 .help("a `sql` step takes one statement; order several with `after`"),
             _ if message.contains("within a transaction") => {
                 Self::definition(&message).help("give this step `transaction: false`")
@@ -123,12 +128,30 @@ pub fn value(raw: ValueRef<'_>) -> Result<Value<'_>> {
     })
 }
 
+/// A user's values. SQLite infers no types and sorts all text above all numbers, so one that is
+/// written as a number is bound as one, unless the user put quotes around it.
+pub fn params(statement: &BoundSql) -> Vec<Param> {
+    let param = |(value, &is_quoted): (&Option<String>, &bool)| match value {
+        None => Param::Null,
+        Some(text) => {
+            let float = || {
+                text.parse()
+                    .ok()
+                    .filter(|float: &f64| float.is_finite() && format!("{float:?}") == *text)
+                    .map(Param::Real)
+            };
+            number::canonical_integer(text)
+                .map(Param::Integer)
+                .or_else(float)
+                .filter(|_| !is_quoted)
+                .unwrap_or_else(|| Param::Text(text.clone()))
+        }
+    };
+    statement.values.iter().zip(&statement.quoted).map(param).collect()
+}
+
 /// Prepares `sql`, and binds `$1`, `$2` and so on by their numbers, which SQLite takes for names.
-pub fn prepare<'a>(
-    connection: &'a Connection,
-    sql: &str,
-    values: &[Option<String>],
-) -> Result<Statement<'a>> {
+pub fn prepare<'a>(connection: &'a Connection, sql: &str, values: &[impl ToSql]) -> Result<Statement<'a>> {
     let mut statement = connection.prepare(sql)?;
     if statement.parameter_count() != values.len() {
         return Err(Error::definition("SQL takes its values as {{params.NAME}}, not as ? or $1"));

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
+use rusqlite::types::Value as Param;
 use rusqlite::{Connection, Row};
 use tideload_common::position::Position;
-use tideload_common::suggest;
+
 use tokio::sync::mpsc;
 
 use super::catalog;
@@ -16,7 +17,7 @@ use super::file::{self, File};
 use crate::attempt::Attempt;
 use crate::batch::{BATCH_BYTES, Batch, BatchBuilder, ColumnBuilder, check_row_size, place};
 use crate::column::{Column, Kind, MICROSECONDS};
-use crate::database::{quote, quoted_list};
+use crate::database::{listing_of, quote, quoted_list};
 use crate::error::{Error, Result};
 use crate::source::{Part, Read, Relation, Selection, Shape, Source};
 use crate::value::{Value, describe_key, time};
@@ -27,14 +28,14 @@ pub struct Reader {
     shape: Shape,
     /// `from ... where ...`
     rows: String,
-    values: Vec<Option<String>>,
+    values: Vec<Param>,
     is_surveyed: bool,
 }
 
 impl Reader {
     pub async fn open(path: &Path, selection: Selection, attempt: Arc<Attempt>) -> Result<Self> {
         let file = File::open(path, false).await?;
-        let (origin, values) = (file.name.clone(), selection.values());
+        let (origin, values) = (file.name.clone(), selection.parts().flat_map(file::params).collect());
         let (shape, rows) = file.call(move |connection| describe(connection, origin, &selection)).await?;
         let mut reader = Self { file, attempt, shape, rows, values, is_surveyed: false };
         if reader.shape.columns.iter().any(|column| column.kind == Kind::Any) {
@@ -45,23 +46,13 @@ impl Reader {
 }
 
 fn describe(connection: &Connection, origin: String, selection: &Selection) -> Result<(Shape, String)> {
-    let mut shape = Shape { name: "the query".to_owned(), origin, parts: 1, ..Shape::default() };
+    let mut shape = Shape { is_typed: false, ..Shape::at(&origin) };
     if let Relation::Table(name) = &selection.relation {
-        let table = catalog::table(connection, &shape.origin, name)?;
+        let table = catalog::table(connection, &origin, name)?;
         if !table.exists {
-            let sql = "select name from sqlite_schema where type in ('table', 'view') and name not glob 'sqlite_*' and name not glob '_tideload_*'";
-            let tables = file::query(connection, sql, &[])?.into_iter().flatten().flatten();
-            return Err(Error::definition(format!("{} has no table {name}", shape.origin))
-                .help(suggest::nearest(name, tables)));
+            return Err(table.is_missing(&origin, listing_of(file::query(connection, catalog::TABLES, &[])?)));
         }
-        shape = Shape {
-            relation: table.sql(),
-            name: table.name,
-            identity: table.identity,
-            columns: table.columns,
-            key: table.primary_key,
-            ..shape
-        };
+        shape = shape.with_table(table);
     }
     shape.selection = selection.identity(&shape.relation);
     let (from, filter) = selection.sql(&shape.relation, |n| format!("${n}"));
@@ -193,12 +184,7 @@ fn is_natural(value: Value, kind: Kind) -> bool {
 }
 
 /// For each column, the declared kind if it holds every value, or else the first that does.
-fn survey(
-    connection: &Connection,
-    sql: &str,
-    values: &[Option<String>],
-    declared: &[Kind],
-) -> Result<Vec<Kind>> {
+fn survey(connection: &Connection, sql: &str, values: &[Param], declared: &[Kind]) -> Result<Vec<Kind>> {
     let candidates = |&declared: &Kind| {
         let wider = match declared {
             Kind::Decimal(_) => vec![declared, Kind::DECIMAL],

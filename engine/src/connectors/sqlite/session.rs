@@ -12,20 +12,20 @@ use super::dialect::{Sqlite, stored};
 use super::file::{self, File};
 use crate::batch::{Batch, ColumnReader};
 use crate::column::Column;
-use crate::database::{Dialect, Returned, Session, Staging, Wait, quote};
-use crate::destination::{Target, Writer};
-use crate::error::{Error, Result};
+use crate::database::{
+    Dialect, Listed, Returned, STAGING_PREFIX, Session, Staging, Wait, foreign_keys_of, listing_of, quote,
+};
+use crate::destination::{ForeignKey, Target, Writer};
+use crate::error::Result;
 use crate::plan::Plan;
-
-const STAGING: &str = "temp._tideload_stage";
 
 pub struct SqliteSession {
     file: Arc<File>,
 }
 
 impl SqliteSession {
-    pub async fn open(path: &Path) -> Result<Self> {
-        Ok(Self { file: File::open(path, true).await? })
+    pub async fn open(path: &Path, writable: bool) -> Result<Self> {
+        Ok(Self { file: File::open(path, writable).await? })
     }
 }
 
@@ -37,6 +37,10 @@ fn owned(sql: &str, params: &[&str]) -> (String, Vec<Option<String>>) {
 impl Session for SqliteSession {
     fn dialect(&self) -> &'static dyn Dialect {
         &Sqlite
+    }
+
+    fn origin(&self) -> &str {
+        &self.file.name
     }
 
     fn own_table(&self, name: &str) -> String {
@@ -56,7 +60,7 @@ impl Session for SqliteSession {
     }
 
     async fn run(&self, statement: &BoundSql) -> Result<Returned> {
-        let (sql, values) = (statement.with(|n| format!("${n}")), statement.values.clone());
+        let (sql, values) = (statement.with(|n| format!("${n}")), file::params(statement));
         let run = move |connection: &rusqlite::Connection| {
             let (mut statement, before) =
                 (file::prepare(connection, &sql, &values)?, connection.total_changes());
@@ -89,8 +93,8 @@ impl Session for SqliteSession {
     }
 
     /// The transaction has the whole file.
-    async fn lock(&self, _name: &str, _shared: bool) -> Result<()> {
-        Ok(())
+    async fn lock(&self, _name: &str, _shared: bool) -> Result<bool> {
+        Ok(true)
     }
 
     /// No process can end another's connection; `begin` waits for it instead.
@@ -98,12 +102,12 @@ impl Session for SqliteSession {
         Ok(())
     }
 
-    async fn create_work_schema(&self) -> Result<()> {
-        Ok(())
+    async fn tables(&self) -> Result<Vec<Listed>> {
+        self.query(catalog::TABLES, &[]).await.map(listing_of)
     }
 
-    fn grants(&self, _tables: &str) -> Option<String> {
-        None
+    async fn foreign_keys(&self) -> Result<Vec<ForeignKey>> {
+        self.query(catalog::FOREIGN_KEYS, &[]).await.map(foreign_keys_of)
     }
 
     async fn target(&self, name: &str) -> Result<Target> {
@@ -118,32 +122,29 @@ impl Session for SqliteSession {
             format!("{} {} {collation}", quote(&column.name), native.base)
         };
         let columns = plan.staged().iter().map(definition).collect::<Vec<_>>().join(", ");
-        self.execute(&format!("create table {STAGING} ({columns})"), &[]).await?;
-        Ok(Staging { sql: STAGING.to_owned(), becomes_target: false, is_shared: false })
+        let sql = format!("temp.{STAGING_PREFIX}{}", plan.slot);
+        self.execute(&format!("create table {sql} ({columns})"), &[]).await?;
+        Ok(Staging { sql, ..Staging::default() })
     }
 
-    async fn writers(
-        &self,
-        plan: &Plan,
-        _staging: &Staging,
-        _writers: usize,
-    ) -> Result<Vec<Box<dyn Writer>>> {
-        Ok(vec![Box::new(Inserter { file: self.file.clone(), columns: plan.staged().into(), rows: 0 })])
+    async fn writers(&self, plan: &Plan, staging: &Staging, _writers: usize) -> Result<Vec<Box<dyn Writer>>> {
+        Ok(vec![Box::new(Inserter {
+            file: self.file.clone(),
+            table: staging.sql.clone(),
+            columns: plan.staged().into(),
+            rows: 0,
+        })])
     }
 
     async fn drop_staging(&self, staging: &Staging) {
         // It goes with the connection in any case.
         let _ = self.execute(&format!("drop table if exists {}", staging.sql), &[]).await;
     }
-
-    /// SQLite numbers a row after the highest that the table has had.
-    async fn renumber(&self, _plan: &Plan) -> Result<()> {
-        Ok(())
-    }
 }
 
 struct Inserter {
     file: Arc<File>,
+    table: String,
     columns: Arc<[Column]>,
     rows: u64,
 }
@@ -151,12 +152,11 @@ struct Inserter {
 #[async_trait]
 impl Writer for Inserter {
     async fn write(&mut self, batch: Batch) -> Result<()> {
-        let Batch::Arrow(rows) = batch else { return Err(Error::internal("SQLite takes only Arrow")) };
-        let columns = self.columns.clone();
+        let (rows, table, columns) = (batch.into_rows()?, self.table.clone(), self.columns.clone());
         let insert = move |connection: &rusqlite::Connection| {
             let transaction = connection.unchecked_transaction()?;
             let mut statement = connection
-                .prepare(&format!("insert into {STAGING} values (?{})", ", ?".repeat(columns.len() - 1)))?;
+                .prepare(&format!("insert into {table} values (?{})", ", ?".repeat(columns.len() - 1)))?;
             let readers: Vec<_> = rows
                 .columns
                 .iter()

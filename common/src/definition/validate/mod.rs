@@ -1,17 +1,21 @@
 //! The rules that a definition must meet beyond its shape. Needs no server and reads no secret.
 
+mod import;
+
 use std::collections::BTreeSet;
 
-use super::{
-    Action, Connection, Destination, Job, JobFile, Mode, Passwords, Problem, Source, Step, timezone,
-};
+use super::{Action, Connection, Job, JobFile, Passwords, Problem, Step, timezone};
 use crate::location::{self, Location};
-use crate::position::Position;
 use crate::{suggest, template};
 
 const MAX_NAME_BYTES: usize = 128;
 const MAX_STEPS: usize = 1000;
 const MAX_RETRIES: u32 = 100;
+
+pub fn is_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len())
+        && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c))
+}
 
 pub fn problems(file: &JobFile, passwords: Passwords) -> Vec<Problem> {
     let mut check = Check { file, path: Vec::new(), problems: Vec::new() };
@@ -56,8 +60,7 @@ impl Check<'_> {
     }
 
     fn name(&mut self, keys: &[&str], name: &str) {
-        let plain = name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
-        if !plain || name.is_empty() || name.len() > MAX_NAME_BYTES {
+        if !is_name(name) {
             self.refuse(keys, format!("{name:?} is not a valid name")).help =
                 Some(format!("use up to {MAX_NAME_BYTES} letters, digits, `_`, `-` and `.`"));
         }
@@ -77,6 +80,9 @@ impl Check<'_> {
                 Some("write ${NAME} or ${file:PATH} in its place; the worker reads it".to_owned());
         }
         self.at_least_one("max_concurrency", connection.max_concurrency);
+        for name in connection.views.iter().filter(|(_, sql)| sql.contains("{{")).map(|(name, _)| name) {
+            self.refuse(&["views", name], "a view is not a template; put the value in the step's `where`");
+        }
     }
 
     /// Checks a reference to a connection, and gives its location where that can be told.
@@ -144,7 +150,16 @@ impl Check<'_> {
         if let Some(both) = step.after.iter().find(|name| step.after_failure.contains(name)) {
             self.refuse(&["after_failure"], format!("`{both}` cannot both succeed and fail"));
         }
-        let earlier = earlier_steps(job, step);
+        let succeeded = earlier_steps(job, step.after.iter().collect(), |step| step.after.iter().collect());
+        let needs_failure = |step: &Step| {
+            !step.after_failure.is_empty()
+                && step.after_failure.iter().all(|name| succeeded.contains(name.as_str()))
+        };
+        if let Some(handler) = succeeded.iter().find(|name| job.steps.get(**name).is_some_and(needs_failure))
+        {
+            self.refuse(&["after"], format!("this step can never run: it needs `{handler}`, and also the success of what `{handler}` handles"));
+        }
+        let earlier = earlier_steps(job, step.predecessors().collect(), |step| step.predecessors().collect());
         if earlier.contains(name) {
             let key = if step.after.is_empty() { "after_failure" } else { "after" };
             self.refuse(&[key], format!("the step `{name}` waits for itself, in a cycle"));
@@ -154,7 +169,12 @@ impl Check<'_> {
                 self.refuse(&["use"], format!("there is no import `{import}`")).help =
                     Some(suggest::nearest(import, self.file.imports.keys()));
             }
-            Some(_) if step.connections().next().is_some() || step.sql.is_some() || step.sleep.is_some() => {
+            Some(_)
+                if step.connections().next().is_some()
+                    || step.sql.is_some()
+                    || step.sleep.is_some()
+                    || step.shapes_columns() =>
+            {
                 self.refuse(
                     &["use"],
                     "a step with `use` takes only `description`, `after` and `after_failure`",
@@ -183,8 +203,7 @@ impl Check<'_> {
     fn action(&mut self, step: &Step, ad_hoc: bool) {
         match step.action() {
             Some(Action::Import { from, to }) => {
-                self.source(from);
-                self.destination(to, from, ad_hoc);
+                self.import(step, from, to, ad_hoc);
             }
             Some(Action::Sql { connection, sql, .. }) => {
                 if self.uses(&["connection"], connection, true).is_some_and(|at| !at.is_database()) {
@@ -202,99 +221,30 @@ impl Check<'_> {
                 );
             }
         }
+        if step.from.is_none() && (step.shapes_columns() || !step.overrides.is_empty()) {
+            self.refuse(&[], "only an import takes `columns`, `exclude`, `rename`, `types` and `overrides`");
+        }
         if step.transaction.is_some() && step.sql.is_none() {
             self.refuse(&["transaction"], "only a `sql` step takes `transaction`");
         }
     }
 
-    fn source(&mut self, from: &Source) {
-        let location = self.uses(&["from", "connection"], &from.connection, false);
-        let name = &from.connection;
-        match (&from.files, &from.table, &from.query, location) {
-            (.., Some(Location::Http(_))) => {
-                self.refuse(&["from", "connection"], "a source is a database or a folder");
-            }
-            (Some(_), None, None, Some(location)) if location.is_database() => {
-                self.refuse(&["from", "files"], format!("`{name}` is a database: give `table` or `query`"));
-            }
-            (None, .., Some(Location::Folder(_))) => {
-                self.refuse(&["from"], format!("`{name}` is a folder: give `files`")).help =
-                    Some("a SQLite file ends in .db or .sqlite, or is written sqlite://PATH".to_owned());
-            }
-            (Some(_), None, None, _) if from.filter.is_some() => {
-                self.refuse(&["from", "where"], "`where` needs a database as the source");
-            }
-            (Some(_), None, None, _) => {}
-            (None, Some(_), None, _) | (None, None, Some(_), _) => {
-                for key in from.file_options() {
-                    self.refuse(&["from", key], format!("`{key}` is for `files`"));
-                }
-            }
-            _ => {
-                self.refuse(&["from"], "`from` takes exactly one of `table`, `query` and `files`");
-            }
-        }
-        for (key, mark) in [("delimiter", from.delimiter), ("quote", from.quote)] {
-            if mark.is_some_and(|mark| !mark.is_ascii() || "\r\n\0".contains(mark))
-                || mark.is_some() && from.delimiter == from.quote
-            {
-                self.refuse(&["from", key], "`delimiter` and `quote` are two different ASCII characters");
-            }
-        }
-        if from.decimal.is_some_and(|mark| !".,".contains(mark)) {
-            self.refuse(&["from", "decimal"], "`decimal` is \".\" or \",\"");
-        }
-        if from.thousands.is_some_and(|mark| mark.is_ascii_digit() || Some(mark) == from.decimal) {
-            self.refuse(
-                &["from", "thousands"],
-                "`thousands` may be neither a digit nor the same as `decimal`",
-            );
-        }
-        if let Some(format) = &from.date_format {
-            let parsed =
-                chrono::format::StrftimeItems::new(format).parse().ok().filter(|_| format.contains('%'));
-            let wrong = format!("{format:?} is not a date format such as \"%d/%m/%Y\"");
-            self.require(&["from", "date_format"], parsed.ok_or(wrong));
-        }
-        let start = from.incremental.as_ref().and_then(|incremental| incremental.start.as_deref());
-        self.require(&["from", "incremental", "start"], start.map(Position::parse).transpose());
-    }
-
-    fn destination(&mut self, to: &Destination, from: &Source, ad_hoc: bool) {
-        if self.uses(&["to", "connection"], &to.connection, true).is_some_and(|at| !at.is_database()) {
-            self.refuse(&["to", "connection"], "a destination is a PostgreSQL or SQLite database").help =
-                Some("a SQLite file ends in .db or .sqlite, or is written sqlite://PATH".to_owned());
-        }
-        if to.table.trim().is_empty() {
-            self.refuse(&["to", "table"], "`table` is empty");
-        }
-        match to.mode {
-            None if !ad_hoc => {
-                self.refuse(&["to"], "`to` needs a `mode`").help =
-                    Some("choose from `append`, `upsert`, `replace`".to_owned());
-            }
-            Some(Mode::Replace) if from.incremental.is_some() => {
-                self.refuse(
-                    &["to", "mode"],
-                    "`replace` with `incremental` would keep only the newest rows",
-                )
-                .help = Some(
-                    "use `upsert` or `append`; --full-refresh replaces an incremental target".to_owned(),
-                );
-            }
-            _ => {}
-        }
-    }
-
     /// `earlier` holds the steps whose results the template may read, where that is known.
     fn template(&mut self, keys: &[&str], text: &str, is_sql: bool, earlier: Option<&BTreeSet<&str>>) {
-        const ROOTS: [&str; 4] = ["params", "query_date", "run", "steps"];
+        let mut roots = vec!["params", "query_date", "run", "steps"];
+        roots.extend(match keys {
+            ["to", "sql" | "concurrency_id"] => &["record", "records", "this"][..],
+            ["to", _] | ["overrides"] => &["table", "schema"],
+            _ => &[],
+        });
         const RUN: [&str; 3] = ["id", "job", "scheduled_at"];
         self.require(keys, if is_sql { template::check_sql(text) } else { template::check(text) });
         for path in template::references(text) {
             let mut parts = path.split('.');
             let help = match (parts.next().unwrap_or_default(), parts.next()) {
-                (root, _) if !ROOTS.contains(&root) => suggest::nearest(root, ROOTS),
+                // Inside `{{#each records}}` a bare name is a column.
+                (_, None) if text.contains("#each") => continue,
+                (root, _) if !roots.contains(&root) => suggest::nearest(root, &roots),
                 ("run", Some(field)) if !RUN.contains(&field) => suggest::nearest(field, RUN),
                 ("run", Some("id")) if keys == ["concurrency_id"] => "write \"\" for no lock".to_owned(),
                 ("steps", Some(step)) if earlier.is_some_and(|earlier| !earlier.contains(step)) => {
@@ -307,13 +257,17 @@ impl Check<'_> {
     }
 }
 
-/// Every step that `step` waits for, directly or not.
-fn earlier_steps<'a>(job: &'a Job, step: &'a Step) -> BTreeSet<&'a str> {
+/// The steps in `open`, and all that `next` leads to from them.
+fn earlier_steps<'a>(
+    job: &'a Job,
+    mut open: Vec<&'a String>,
+    next: fn(&Step) -> Vec<&String>,
+) -> BTreeSet<&'a str> {
     let mut found = BTreeSet::new();
-    let mut open: Vec<&String> = step.predecessors().collect();
+
     while let Some(name) = open.pop() {
         if found.insert(name.as_str()) {
-            open.extend(job.steps.get(name).into_iter().flat_map(Step::predecessors));
+            open.extend(job.steps.get(name).into_iter().flat_map(next));
         }
     }
     found

@@ -1,0 +1,109 @@
+//! A step's `from`.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::forms::{self, Short, is_default};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Source {
+    pub connection: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub table: Option<String>,
+    /// Patterns, and exclusions that start with `!`.
+    #[serde(default, deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    pub tables: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub query: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub files: Option<String>,
+    #[serde(default, rename = "where", skip_serializing_if = "is_default")]
+    pub filter: Option<String>,
+    #[serde(default, deserialize_with = "forms::optional_short", skip_serializing_if = "is_default")]
+    pub incremental: Option<Incremental>,
+
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub encoding: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub delimiter: Option<char>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub quote: Option<char>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub header: Option<bool>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skip_rows: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skip_footer: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub decimal: Option<char>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub thousands: Option<char>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub date_format: Option<String>,
+    #[serde(default, deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    pub null_values: Vec<String>,
+}
+
+impl Source {
+    /// The keys that are set and only mean something for files.
+    pub(super) fn file_options(&self) -> impl Iterator<Item = &'static str> {
+        let options = [
+            ("encoding", self.encoding.is_some()),
+            ("delimiter", self.delimiter.is_some()),
+            ("quote", self.quote.is_some()),
+            ("header", self.header.is_some()),
+            ("skip_rows", self.skip_rows.is_some()),
+            ("skip_footer", self.skip_footer.is_some()),
+            ("decimal", self.decimal.is_some()),
+            ("thousands", self.thousands.is_some()),
+            ("date_format", self.date_format.is_some()),
+            ("null_values", !self.null_values.is_empty()),
+        ];
+        options.into_iter().filter_map(|(key, set)| set.then_some(key))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Incremental {
+    pub column: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub start: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub look_back: Option<LookBack>,
+}
+
+impl Short for Incremental {
+    const EXPECTED: &str = "a column, or a mapping with `column`";
+
+    fn short(column: &str) -> Self {
+        Self { column: column.to_owned(), ..Self::default() }
+    }
+}
+
+/// How far the bound trails the watermark: a duration behind a time, or a count behind a number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum LookBack {
+    Time(Duration),
+    Count(u64),
+}
+
+impl TryFrom<String> for LookBack {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse().map(Self::Count).or_else(|_| forms::duration::parse(&text).map(Self::Time))
+    }
+}
+
+impl From<LookBack> for String {
+    fn from(look_back: LookBack) -> Self {
+        match look_back {
+            LookBack::Time(duration) => humantime::format_duration(duration).to_string(),
+            LookBack::Count(count) => count.to_string(),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! A user's statement. Its values are bound as the types that the server infers for their places;
+//! where a function is overloaded, as `date_trunc` is, a value that is a date says so.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::{Mutex, PoisonError};
+
+use futures::TryStreamExt;
+use tideload_common::template::BoundSql;
+use tokio_postgres::types::Type;
+use tokio_postgres::{RowStream, Statement};
+
+use super::binary;
+use super::link::{Link, Text};
+use crate::database::Returned;
+use crate::error::{Error, ErrorKind, Result};
+use crate::value::time;
+
+const MOST_KEPT: usize = 64;
+
+/// The statements that a session has prepared, by their text and their values' hints.
+#[derive(Default)]
+pub struct Statements(Mutex<HashMap<(String, Vec<Option<Type>>), Statement>>);
+
+impl Statements {
+    /// `repeats` says that it is worth preparing, and `in_transaction` that a failed try must be undone.
+    pub async fn run(
+        &self,
+        link: &Link,
+        statement: &BoundSql,
+        repeats: bool,
+        in_transaction: bool,
+    ) -> Result<Returned> {
+        let (sql, params) = (
+            statement.with(|n| format!("${n}")),
+            statement.values.iter().map(|value| Text(value.as_deref())),
+        );
+        let hints: Vec<Option<Type>> = statement.values.iter().map(|value| hint(value.as_deref())).collect();
+        let rows = if repeats || hints.iter().any(Option::is_some) {
+            let key = (sql.clone(), hints);
+            let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&key).cloned();
+            let prepared = match kept {
+                Some(prepared) => prepared,
+                None => {
+                    let prepared = prepare(link, &sql, &key.1, in_transaction).await?;
+                    let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+                    if kept.len() == MOST_KEPT {
+                        kept.clear();
+                    }
+                    kept.entry(key).or_insert(prepared).clone()
+                }
+            };
+            if prepared.params().len() != statement.values.len() {
+                return Err(Error::definition("SQL takes its values as {{params.NAME}}, not as $1"));
+            }
+            link.call(link.client().query_raw(&prepared, params.collect::<Vec<_>>())).await?
+        } else {
+            link.call(
+                link.client()
+                    .query_typed_raw(&sql, params.map(|param| (param, Type::UNKNOWN)).collect::<Vec<_>>()),
+            )
+            .await?
+        };
+        link.call(gather(rows, &sql)).await
+    }
+}
+
+/// The type that a value would have if its place cannot tell. NULL might be a date too.
+fn hint(value: Option<&str>) -> Option<Type> {
+    let Some(text) = value else { return Some(Type::DATE) };
+    time::parse_moment(text).map(|moment| match moment.offset {
+        Some(_) => Type::TIMESTAMPTZ,
+        None if moment.has_time => Type::TIMESTAMP,
+        None => Type::DATE,
+    })
+}
+
+/// Tries with no hint, with all, and then with each alone and each left out.
+async fn prepare(link: &Link, sql: &str, hints: &[Option<Type>], in_transaction: bool) -> Result<Statement> {
+    const MOST_TRIED: usize = 16;
+    let hinted: Vec<usize> = (0..hints.len()).filter(|&n| hints[n].is_some()).collect();
+    let with = |is_used: &dyn Fn(usize) -> bool| {
+        (0..hints.len())
+            .map(|n| hints[n].clone().filter(|_| is_used(n)).unwrap_or(Type::UNKNOWN))
+            .collect::<Vec<_>>()
+    };
+    let singly = hinted.iter().take(MOST_TRIED).flat_map(|&one| [with(&|n| n == one), with(&|n| n != one)]);
+    let choices: Vec<Vec<Type>> =
+        [with(&|_| false)].into_iter().chain(hinted.first().map(|_| with(&|_| true))).chain(singly).collect();
+    let undoes = in_transaction && choices.len() > 1;
+    if undoes {
+        link.script("savepoint tideload_types").await?;
+    }
+    let mut first_error = None;
+    for types in choices {
+        match link.call(link.client().prepare_typed(sql, &types)).await {
+            Ok(prepared) if undoes => {
+                return link.script("release savepoint tideload_types").await.map(|()| prepared);
+            }
+            Err(error) if error.kind != ErrorKind::Unavailable => first_error = first_error.or(Some(error)),
+            other => return other,
+        }
+        if undoes {
+            link.script("rollback to savepoint tideload_types").await?;
+        }
+    }
+    Err(first_error.unwrap_or_else(|| Error::internal("no way to prepare a statement was tried")))
+}
+
+async fn gather(rows: RowStream, sql: &str) -> Result<Returned, tokio_postgres::Error> {
+    let mut rows = pin!(rows);
+    let first = rows.try_next().await?;
+    while first.is_some() && rows.try_next().await?.is_some() {}
+    let first_row = first.map(|row| {
+        let field = |(index, column): (usize, &tokio_postgres::Column)| {
+            Some((column.name().to_owned(), binary::read(&row, index, |value| value.to_json())?))
+        };
+        row.columns().iter().enumerate().filter_map(field).collect()
+    });
+    // The count of a query is of the rows that it returned.
+    let word = sql.trim_start().get(..4).unwrap_or_default().to_lowercase();
+    let is_query = ["sele", "with", "valu", "tabl", "show"].contains(&word.as_str());
+    Ok(Returned {
+        changed: rows.rows_affected().filter(|_| !is_query || first_row.is_none()).unwrap_or(0),
+        first_row,
+    })
+}

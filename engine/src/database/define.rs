@@ -1,0 +1,79 @@
+//! The DDL of a load. It only creates, adds and widens.
+
+use super::merge::Merge;
+use super::{PLACE, quote};
+use crate::column::Column;
+use crate::error::{Error, Result};
+
+impl Merge<'_> {
+    /// Makes the target ready for the rows, unless staging is to become it.
+    pub async fn define(&self) -> Result<()> {
+        let (plan, target, dialect) = (self.plan, &self.target, self.dialect);
+        if !plan.target.exists && self.database.session.target(target).await?.exists {
+            return Err(Error::unavailable(format!(
+                "{} was created by someone else meanwhile",
+                plan.target.name
+            ))
+            .help("run it again"));
+        }
+        let mut statements: Vec<String> =
+            plan.added.iter().map(|column| dialect.add_column(target, column)).collect();
+        statements.extend(plan.widened.iter().filter_map(|column| dialect.widen_column(target, column)));
+        if !plan.target.exists && !self.becomes_target {
+            let in_key = |column: &Column| {
+                plan.assigned_id.as_ref() == Some(column) || self.key().any(|key| key == column)
+            };
+            let define = |column: &Column| {
+                format!("{}{}", column.definition(), if in_key(column) { " not null" } else { "" })
+            };
+            let mut parts: Vec<String> = plan.assigned_id.iter().chain(plan.written()).map(define).collect();
+            let keys = plan
+                .assigned_id
+                .iter()
+                .map(|id| quote(&id.name))
+                .chain((!plan.key.is_empty()).then(|| self.key_names()));
+            parts.extend(
+                ["primary key", "unique"]
+                    .iter()
+                    .zip(keys)
+                    .map(|(kind, columns)| format!("{kind} ({columns})")),
+            );
+            statements.push(format!(
+                "create table {target} ({}){}",
+                parts.join(", "),
+                dialect.table_options(plan)?
+            ));
+        }
+        self.execute_all(statements).await
+    }
+
+    /// Puts staging in the new target's place, and only then builds its primary key.
+    pub async fn rename_into_place(&self) -> Result<()> {
+        let (plan, staging) = (self.plan, self.staging);
+        let statements = [
+            plan.stages_places().then(|| format!("alter table {staging} drop column {PLACE}")),
+            Some(format!("alter table {staging} rename to {}", quote(&plan.target.table))),
+            (!plan.key.is_empty())
+                .then(|| format!("alter table {} add primary key ({})", self.target, self.key_names())),
+        ];
+        self.execute_all(statements.into_iter().flatten().collect()).await
+    }
+
+    pub async fn index(&self) -> Result<()> {
+        self.execute_all(
+            self.plan
+                .indexes
+                .iter()
+                .map(|columns| self.dialect.create_index(&self.plan.target, columns))
+                .collect(),
+        )
+        .await
+    }
+
+    async fn execute_all(&self, statements: Vec<String>) -> Result<()> {
+        for statement in statements {
+            self.database.execute(&statement).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,207 @@
+//! The places where databases' SQL differs. Each default is the standard's.
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{quote, quoted_list};
+use crate::batch::Encoding;
+use crate::column::Column;
+use crate::destination::{Planned, Target};
+use crate::error::Result;
+use crate::plan::Plan;
+
+/// The types of our own tables' columns.
+pub struct OwnTypes {
+    /// Up to 400 bytes of text that compares by its bytes.
+    pub name: &'static str,
+    pub text: &'static str,
+    pub number: &'static str,
+    /// 16 bytes.
+    pub hash: &'static str,
+}
+
+/// An update of `target` (`t`) from the `staging` (`s`) rows that match it.
+pub struct JoinedUpdate<'a> {
+    pub target: &'a str,
+    pub staging: &'a str,
+    /// The equality of their keys.
+    pub on: &'a str,
+    /// Which of those pairs.
+    pub filter: &'a str,
+    /// Each column's quoted name, and its new value.
+    pub set: &'a [(String, String)],
+}
+
+impl JoinedUpdate<'_> {
+    /// `column = value, …`, with `prefix` before each column.
+    pub fn assignments(&self, prefix: &str) -> String {
+        self.set
+            .iter()
+            .map(|(column, value)| format!("{prefix}{column} = {value}"))
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+}
+
+pub trait Dialect: Send + Sync {
+    /// As in `Destination`, like the next three.
+    fn column_for(&self, source: &Column, existing: Option<&Column>, indexed: usize) -> Result<Planned>;
+
+    fn takes(&self, _encoding: Encoding, _source: &Column, _target: &Column) -> bool {
+        false
+    }
+
+    fn longest_name(&self) -> usize {
+        128
+    }
+
+    fn folds_names(&self) -> bool {
+        true
+    }
+
+    fn own_types(&self) -> OwnTypes;
+
+    /// What stands around a name.
+    fn quote_mark(&self) -> char {
+        '"'
+    }
+
+    /// Otherwise DDL commits by itself, and so runs before the transaction.
+    fn has_transactional_ddl(&self) -> bool {
+        false
+    }
+
+    /// A foreign key is checked after each row, not at the end of the statement.
+    fn checks_each_row(&self) -> bool {
+        false
+    }
+
+    /// Whether an update may set a column on which it joins.
+    fn updates_keys(&self) -> bool {
+        true
+    }
+
+    /// What puts off the checks of foreign keys until the commit, as far as they allow it.
+    fn defer_constraints(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// The statements that set a savepoint, and go back to it.
+    fn savepoint(&self) -> [&'static str; 2] {
+        ["savepoint tideload", "rollback to savepoint tideload"]
+    }
+
+    /// The first `count` rows of a query that has an `order by`.
+    fn first(&self, query: &str, count: usize) -> String {
+        format!("{query} fetch first {count} rows only")
+    }
+
+    /// `value` as text that can be compared.
+    fn text(&self, value: &str) -> String {
+        format!("cast({value} as varchar(4000))")
+    }
+
+    /// Inserts a row of `table` unless one has its `name`, which is `$1`.
+    fn insert_if_absent(&self, table: &str, columns: &str, values: &str) -> String {
+        format!(
+            "insert into {table} ({columns}) select {values} from (select count(*) as found from {table} where name = $1) known where found = 0"
+        )
+    }
+
+    /// An insert of `rows` that writes the values given, and fails rather than skip a row.
+    fn insert(&self, plan: &Plan, columns: &str, rows: &str) -> String {
+        format!("insert into {} ({columns}) {rows}", plan.target.sql())
+    }
+
+    fn update(&self, update: &JoinedUpdate) -> String {
+        let JoinedUpdate { target, staging, on, filter, .. } = update;
+        format!(
+            "merge into {target} t using {staging} s on ({on}) when matched and {filter} then update set {}",
+            update.assignments("")
+        )
+    }
+
+    /// Deletes the rows of `staging` whose `column` is among those of the query `chosen`.
+    fn delete_chosen(&self, staging: &str, column: &str, chosen: &str) -> String {
+        format!("delete from {staging} where {column} in ({chosen})")
+    }
+
+    /// The staged `value`, in the type of its target `column`.
+    fn cast(&self, value: &str, _column: &Column) -> String {
+        value.to_owned()
+    }
+
+    /// A condition that holds if `cast` would round or cut `value`, where it can.
+    fn cast_alters(&self, _value: &str, _column: &Column) -> Option<String> {
+        None
+    }
+
+    /// A condition that holds if any pair of values differs at all, whatever the collation.
+    fn differ(&self, pairs: &[(String, String, &Column)]) -> String;
+
+    /// What makes joins on the staged `columns` fast.
+    fn prepare_join(&self, staging: &str, columns: &str) -> String {
+        self.index_staging(staging, columns)
+    }
+
+    fn index_staging(&self, staging: &str, columns: &str) -> String {
+        format!("create index \"_tideload_{:016x}\" on {staging} ({columns})", xxh3_64(staging.as_bytes()))
+    }
+
+    /// What follows the columns of `create table`, for a target.
+    fn table_options(&self, _plan: &Plan) -> Result<String> {
+        Ok(String::new())
+    }
+
+    fn add_column(&self, table: &str, column: &Column) -> String {
+        format!("alter table {table} add {}", column.definition())
+    }
+
+    fn widen_column(&self, table: &str, column: &Column) -> Option<String> {
+        Some(format!(
+            "alter table {table} alter column {} set data type {}",
+            quote(&column.name),
+            column.declared()
+        ))
+    }
+
+    fn create_index(&self, target: &Target, columns: &[String]) -> String {
+        format!("create index {} on {} ({})", index_name(target, columns), target.sql(), quoted_list(columns))
+    }
+}
+
+/// Quoted, and of at most 30 bytes.
+pub fn index_name(target: &Target, columns: &[String]) -> String {
+    let hash = xxh3_64(format!("{} {columns:?}", target.name).as_bytes()) as u32;
+    quote(&format!("{}_{hash:08x}", &target.table[..target.table.floor_char_boundary(21)]))
+}
+
+/// `differ` in standard SQL, given how to tell that two values that are not NULL differ.
+pub fn differ_by(
+    pairs: &[(String, String, &Column)],
+    unequal: impl Fn(&str, &str, &Column) -> String,
+) -> String {
+    let pair = |(one, other, column): &(String, String, &Column)| {
+        format!(
+            "{} or ({one} is null and {other} is not null) or ({one} is not null and {other} is null)",
+            unequal(one, other, column)
+        )
+    };
+    format!("({})", pairs.iter().map(pair).collect::<Vec<_>>().join(" or "))
+}
+
+impl Column {
+    pub fn declared(&self) -> &str {
+        self.native.as_ref().map_or("", |native| &native.declared)
+    }
+
+    /// As in `create table`.
+    pub fn definition(&self) -> String {
+        let collation = self.native.as_ref().and_then(|native| native.collation.as_ref());
+        format!(
+            "{} {}{}",
+            quote(&self.name),
+            self.declared(),
+            collation.map(|name| format!(" collate {name}")).unwrap_or_default()
+        )
+    }
+}
