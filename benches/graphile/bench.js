@@ -8,7 +8,9 @@ import { Logger, makeWorkerUtils, run } from "graphile-worker";
 
 const connectionString = process.argv[2];
 const [runs, callers, pause, lanes] = process.argv.slice(3).map(Number);
-const options = { connectionString, maxPoolSize: 32, logger: new Logger(() => () => {}) };
+// A killed worker leaves its queues locked, so each measurement has tables of its own.
+const schema = `bench_${process.send ? process.ppid : process.pid}`;
+const options = { connectionString, schema, maxPoolSize: 32, logger: new Logger(() => () => {}) };
 
 /** @returns {number} milliseconds since 1970, finer than Date.now() */
 const now = () => performance.timeOrigin + performance.now();

@@ -116,6 +116,8 @@ pub struct Native {
     pub built_in: bool,
     /// Quoted, where it is not the default.
     pub collation: Option<String>,
+    /// What follows the type in its definition, where a change of the type must repeat that.
+    pub attributes: String,
     /// A type that was defined in this database: its name, and the statement that defines it elsewhere.
     pub custom: Option<(String, String)>,
 }

@@ -84,8 +84,8 @@ fn an_invalid_file_runs_nothing_and_echoes_no_password() {
     let folder = Folder::new();
     folder.write("in/t.csv", "id\n1\n");
     let said = folder
-        .run(&VALID.replace("  db: out.db", "  db: out.db\n  other: mysql://me:hunter2@host/db"), "")
-        .refuses(&["line 4", "no connector for mysql://"]);
+        .run(&VALID.replace("  db: out.db", "  db: out.db\n  other: redis://me:hunter2@host/db"), "")
+        .refuses(&["line 4", "no connector for redis://"]);
     assert!(!said.contains("hunter2") && !folder.path("out.db").exists());
 }
 

@@ -12,7 +12,7 @@ on_both_stores!(
     a_statement_outside_a_transaction_is_not_repeated_when_its_outcome_is_unknown,
 );
 
-for_each!({ into_postgres: (Db::postgres()), into_sqlite: (Db::sqlite()) } {
+for_each!({ into_mariadb: (Db::mariadb()), into_postgres: (Db::postgres()), into_sqlite: (Db::sqlite()) } {
     a_worker_killed_on_either_side_of_the_commit_leaves_every_row_once,
 });
 
@@ -91,7 +91,7 @@ fn a_frozen_worker_that_wakes_after_its_successor_commits_nothing(store: Store) 
     let mut cluster = copying_within(store, "", "");
     // No process can end another's connection to SQLite, so there only the fence stops it.
     for (target, place) in
-        [(Db::postgres(), "before_commit"), (Db::postgres(), "staged"), (Db::sqlite(), "staged")]
+        [(Db::postgres(), "before_commit"), (Db::postgres(), "staged"), (Db::mariadb(), "before_commit"), (Db::sqlite(), "staged")]
     {
         cluster.set("OUT", &target.url);
         let run = cluster.submit("copy");

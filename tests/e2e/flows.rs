@@ -36,7 +36,7 @@ jobs:
             "error: broken: ",
             "never: skipped: `broken` did not succeed",
             "nor: skipped",
-            "needless: skipped: nothing failed",
+            "needless: skipped: nothing that it handles has failed",
             "run 1 of flow: failed",
         ];
         Folder::new().with("DB", &db.url).run(jobs, "--param region=us").fails(&words);

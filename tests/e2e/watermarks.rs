@@ -38,6 +38,7 @@ const ONE_ROW: &str =
     "create table t (id int, at timestamp); insert into t values (1, '2026-01-05 10:00:00')";
 
 for_each!({
+    mariadb_to_mariadb: (Db::mariadb(), Db::mariadb()),
     postgres_to_postgres: (Db::postgres(), Db::postgres()),
     postgres_to_sqlite: (Db::postgres(), Db::sqlite()),
     sqlite_to_postgres: (Db::sqlite(), Db::postgres()),

@@ -2,11 +2,11 @@
 
 use crate::support::{Db, Folder, Process, Ran, for_each, free_port, until};
 
-fn load(target: &Db, csv: &str, flags: &str) -> Ran {
+pub fn load(target: &Db, csv: &str, flags: &str) -> Ran {
     Folder::new().write("t.csv", csv).load("t.csv", &target.url, flags)
 }
 
-for_each!({ postgres: (Db::postgres()), sqlite: (Db::sqlite()) } {
+for_each!({ mariadb: (Db::mariadb()), postgres: (Db::postgres()), sqlite: (Db::sqlite()) } {
     every_row_is_accounted_for,
     without_a_mode_load_does_only_what_is_safe,
     the_latest_row_of_a_key_wins,
@@ -124,7 +124,7 @@ fn a_table_is_not_loaded_onto_itself(db: Db) {
 
 fn a_column_with_no_place_is_named(target: Db) {
     target.run("create table t (id int, name text)");
-    load(&target, "id,nmae\n1,a\n", "").fails(&["no column for \"nmae\"", "`name`"]);
+    load(&target, "id,nmae\n1,a\n", "--set to.schema_changes=fail").fails(&["no column for \"nmae\"", "`name`"]);
 }
 
 fn state_of_a_later_format_is_refused(target: Db) {

@@ -1,6 +1,8 @@
 //! The registry: from a connection's URL to the connector that serves it.
 
 mod csv;
+mod folder;
+mod mysql;
 mod postgres;
 mod sqlite;
 
@@ -10,7 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tideload_common::definition::{Connection, Step};
 use tideload_common::location::{self, Location};
-use tideload_common::task::TaskSpec;
+use tideload_common::task::{TaskSpec, Work};
 use tideload_common::template;
 
 use crate::attempt::Attempt;
@@ -46,6 +48,10 @@ impl<'a> Endpoint<'a> {
     }
 }
 
+fn is_job(spec: &TaskSpec) -> bool {
+    matches!(&spec.work, Work::Steps(steps) if steps.iter().any(|(_, progress)| progress.owner.is_some()))
+}
+
 /// What tells one set of our own tables from another: the URL, the work schema and the folder.
 type Home = (String, Option<String>, Option<PathBuf>);
 
@@ -75,6 +81,7 @@ impl Connectors {
             (Location::Postgres(url), Some(selection), _) => {
                 Box::new(postgres::Reader::open(&self.postgres, url, selection, attempt).await?)
             }
+            (Location::MySql(url), Some(selection), _) => Box::new(mysql::Reader::open(url, selection, attempt).await?),
             (Location::Sqlite(path), Some(selection), _) => {
                 Box::new(sqlite::Reader::open(path, selection, attempt).await?)
             }
@@ -95,6 +102,7 @@ impl Connectors {
         let to = step.to.as_ref().ok_or_else(|| Error::internal("an import has no `to`"))?;
         let at = Endpoint::of(spec, &to.connection)?;
         Ok(match (&at.location, &to.file, &to.sql) {
+            (Location::Folder(root), Some(_), _) => Box::new(folder::Folder::open(root, step, is_job(spec), attempt.clone())?),
             (_, Some(_), _) => return Err(at.is_not("a folder")),
             (_, None, Some(_)) => {
                 Box::new(Records::new(self.database(&at, attempt).await?, to.clone(), spec.context.clone()))
@@ -122,6 +130,7 @@ impl Connectors {
             Location::Postgres(url) => Box::new(
                 postgres::PostgresSession::open(self.postgres.server(url)?, work_schema, attempt).await?,
             ),
+            Location::MySql(url) => Box::new(mysql::MySqlSession::open(url, work_schema, attempt, 0).await?),
             Location::Sqlite(path) => Box::new(sqlite::SqliteSession::open(path, writable).await?),
             _ => return Err(at.is_not("a database")),
         })

@@ -175,20 +175,6 @@ pub fn index_name(target: &Target, columns: &[String]) -> String {
     quote(&format!("{}_{hash:08x}", &target.table[..target.table.floor_char_boundary(21)]))
 }
 
-/// `differ` in standard SQL, given how to tell that two values that are not NULL differ.
-pub fn differ_by(
-    pairs: &[(String, String, &Column)],
-    unequal: impl Fn(&str, &str, &Column) -> String,
-) -> String {
-    let pair = |(one, other, column): &(String, String, &Column)| {
-        format!(
-            "{} or ({one} is null and {other} is not null) or ({one} is not null and {other} is null)",
-            unequal(one, other, column)
-        )
-    };
-    format!("({})", pairs.iter().map(pair).collect::<Vec<_>>().join(" or "))
-}
-
 impl Column {
     pub fn declared(&self) -> &str {
         self.native.as_ref().map_or("", |native| &native.declared)

@@ -17,11 +17,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use dialect::{Dialect, JoinedUpdate, OwnTypes, differ_by, index_name};
+pub use dialect::{Dialect, JoinedUpdate, OwnTypes, index_name};
 pub use name::{TableName, quote, quoted_list, respell};
 pub use records::Records;
 pub use session::{Listed, Returned, Session, Staging, Texts, Wait, foreign_keys_of, listing_of, texts};
-pub use state::SpentMarks;
+pub use state::{SpentMarks, check_age, oldest_task};
 
 use crate::attempt::Attempt;
 use crate::batch::Encoding;

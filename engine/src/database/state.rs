@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use uuid::{Builder, Uuid};
 
 use super::{Database, MISSING_TABLE, NO_PRIVILEGE, OwnTypes, Wait, respell, texts};
+use crate::attempt::Attempt;
 use crate::error::{Error, ErrorKind, Result};
 use crate::incremental::{Advance, Watermark, shortened};
 use crate::outcome::Outcome;
@@ -44,9 +45,17 @@ impl SpentMarks {
 }
 
 /// The lowest id of a task whose rows in our tables are kept.
-pub(super) fn oldest_task() -> Uuid {
+pub fn oldest_task() -> Uuid {
     let cutoff = (SystemTime::now() - MARKS_KEPT).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     Builder::from_unix_timestamp_millis(cutoff.as_millis() as u64, &[0; 10]).into_uuid()
+}
+
+pub fn check_age(attempt: &Attempt) -> Result<()> {
+    let born = attempt.task.get_timestamp().map_or(0, |time| time.to_unix().0);
+    if (SystemTime::UNIX_EPOCH + Duration::from_secs(born)).elapsed().is_ok_and(|age| age > TASK_LIFE) {
+        return Err(Error::new(ErrorKind::Refused, "this task began over 29 days ago, and its mark may have been pruned"));
+    }
+    Ok(())
 }
 
 impl Database {
@@ -154,19 +163,8 @@ impl Database {
         Ok(())
     }
 
-    fn check_age(&self) -> Result<()> {
-        let born = self.attempt.task.get_timestamp().map_or(0, |time| time.to_unix().0);
-        if (SystemTime::UNIX_EPOCH + Duration::from_secs(born)).elapsed().is_ok_and(|age| age > TASK_LIFE) {
-            return Err(Error::new(
-                ErrorKind::Refused,
-                "this task began over 29 days ago, and its mark may have been pruned",
-            ));
-        }
-        Ok(())
-    }
-
     pub(super) async fn raise_fence(&self, fence: u32) -> Result<Option<Outcome>> {
-        self.check_age()?;
+        check_age(&self.attempt)?;
         let (state, row) = (self.state(), self.task_row());
         if self.insert_row(&row, fence.into()).await? {
             return Ok(None);
@@ -181,7 +179,7 @@ impl Database {
     /// Locks the task's row for this transaction, unless a later attempt has raised the fence.
     pub(super) async fn pass_fence(&self) -> Result<()> {
         fail::fail_point!("unfenced", |_| Ok(()));
-        self.check_age()?;
+        check_age(&self.attempt)?;
         let (attempt, row) = (self.attempt.number, self.task_row());
         let sql = format!(
             "update {} set version = {attempt} where name = $1 and version <= {attempt} and body is null",

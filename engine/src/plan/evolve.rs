@@ -57,8 +57,8 @@ impl Plan {
                 return Err(Error::definition(change).help(format!("widen the target's column, {IGNORE}")));
             }
             _ if fresh.kind.holds(target.kind) => {
-                let collation = target.native.as_ref().and_then(|native| native.collation.clone());
-                let native = fresh.native.map(|native| column::Native { collation, ..native });
+                let column::Native { collation, attributes, .. } = target.native.clone().unwrap_or_default();
+                let native = fresh.native.map(|native| column::Native { collation, attributes, ..native });
                 *target = Column { kind: fresh.kind, native, ..target.clone() };
                 self.notes.push(format!("widened the column {:?} to hold {}", target.name, target.kind));
                 self.widened.push(target.clone());

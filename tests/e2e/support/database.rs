@@ -1,12 +1,14 @@
-//! A database of a test's own, of either kind, with every value as text.
+//! A database of a test's own, of any kind, with every value as text.
 
 use std::cell::RefCell;
 
+use mysql_async::prelude::Queryable;
 use postgres::{NoTls, SimpleQueryMessage};
 use rusqlite::types::ValueRef;
 use tempfile::TempDir;
+use tokio::runtime::{Builder, Runtime};
 
-use super::servers::{Postgres, unique};
+use super::servers::{Postgres, mariadb, unique};
 
 pub struct Db {
     pub url: String,
@@ -15,6 +17,7 @@ pub struct Db {
 
 enum Connection {
     Postgres(Box<RefCell<postgres::Client>>),
+    MariaDb(RefCell<mysql_async::Conn>, Box<Runtime>),
     Sqlite(rusqlite::Connection, #[expect(dead_code, reason = "kept until the drop")] TempDir),
 }
 
@@ -29,8 +32,21 @@ impl Db {
         Self::at(&server.url(&name))
     }
 
-    /// Another connection to a PostgreSQL database.
+    pub fn mariadb() -> Self {
+        let name = unique("test");
+        Self::at(mariadb()).run(&format!("create database {name}"));
+        Self::at(&format!("{}/{name}", mariadb()))
+    }
+
+    /// Another connection to a server's database.
     pub fn at(url: &str) -> Self {
+        if url.starts_with("mysql:") {
+            let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+            let conn = runtime.block_on(mysql_async::Conn::from_url(format!("{url}?prefer_socket=false"))).unwrap();
+            let db = Self { url: url.to_owned(), connection: Connection::MariaDb(conn.into(), runtime.into()) };
+            db.run("set names utf8mb4, sql_mode = 'ANSI_QUOTES,PIPES_AS_CONCAT', time_zone = '+00:00'");
+            return db;
+        }
         Self {
             url: url.to_owned(),
             connection: Connection::Postgres(Box::new(postgres::Client::connect(url, NoTls).unwrap().into())),
@@ -49,10 +65,15 @@ impl Db {
         matches!(self.connection, Connection::Postgres(_))
     }
 
+    pub fn is_mariadb(&self) -> bool {
+        matches!(self.connection, Connection::MariaDb(..))
+    }
+
     #[track_caller]
     pub fn run(&self, sql: &str) {
         match &self.connection {
             Connection::Postgres(client) => client.borrow_mut().batch_execute(sql).unwrap(),
+            Connection::MariaDb(conn, runtime) => runtime.block_on(conn.borrow_mut().query_drop(sql)).unwrap(),
             Connection::Sqlite(connection, _) => connection.execute_batch(sql).unwrap(),
         }
     }
@@ -69,6 +90,14 @@ impl Db {
                     _ => None,
                 };
                 client.borrow_mut().simple_query(sql).unwrap().into_iter().filter_map(row).collect()
+            }
+            Connection::MariaDb(conn, runtime) => {
+                let text = |value: mysql_async::Value| match value {
+                    mysql_async::Value::Bytes(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+                    _ => "~".to_owned(),
+                };
+                let line = |row: mysql_async::Row| row.unwrap().into_iter().map(text).collect::<Vec<_>>().join("|");
+                runtime.block_on(conn.borrow_mut().query_map(sql, line)).unwrap()
             }
             Connection::Sqlite(connection, _) => {
                 let text = |value: ValueRef| match value {
@@ -95,9 +124,10 @@ impl Db {
     }
 
     pub fn tables(&self) -> Vec<String> {
-        self.rows(match self.is_postgres() {
-            true => "select relname from pg_class join pg_namespace n on n.oid = relnamespace where relkind = 'r' and nspname not in ('pg_catalog', 'information_schema') order by 1",
-            false => "select name from sqlite_schema where type = 'table' order by 1",
+        self.rows(match self.connection {
+            Connection::MariaDb(..) => "select table_name from information_schema.tables where table_schema = database() order by binary table_name",
+            Connection::Postgres(_) => "select relname from pg_class join pg_namespace n on n.oid = relnamespace where relkind = 'r' and nspname not in ('pg_catalog', 'information_schema') order by 1",
+            Connection::Sqlite(..) => "select name from sqlite_schema where type = 'table' order by 1",
         })
     }
 

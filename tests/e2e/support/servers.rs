@@ -1,4 +1,4 @@
-//! PostgreSQL and RabbitMQ, run by `scripts/server`. Most tests share one of each, and take a
+//! PostgreSQL, MariaDB and RabbitMQ, run by `scripts/server`. Most tests share one of each, and take a
 //! database or a virtual host of their own. A test that breaks a server starts its own.
 
 use std::fs::{File, Permissions};
@@ -123,6 +123,19 @@ impl Postgres {
     pub fn url(&self, database: &str) -> String {
         format!("postgres://postgres@127.0.0.1:{}/{database}", self.port)
     }
+}
+
+/// The URL of the shared MariaDB, without a database. Its defaults are lax: latin1, no strict mode, and a zone.
+pub fn mariadb() -> &'static str {
+    static SHARED: LazyLock<(String, Tethered, Arc<Home>)> = LazyLock::new(|| {
+        let (home, port) = (Home::new(), free_port());
+        let (folder, number) = (home.path.join("mariadb").display().to_string(), port.to_string());
+        let args = ["mariadb", &folder, &number, "--innodb-flush-log-at-trx-commit=0", "--debug-no-sync", "--sql-mode=", "--default-time-zone=+03:00"];
+        let mut server = home.start(&args.map(String::from));
+        home.await_server(&mut server, || TcpStream::connect(("127.0.0.1", port)).is_ok());
+        (format!("mysql://root@127.0.0.1:{port}"), server, home)
+    });
+    &SHARED.0
 }
 
 /// One RabbitMQ node.

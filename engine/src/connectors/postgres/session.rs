@@ -86,7 +86,7 @@ impl PostgresSession {
             "select c.oid::regclass::text from pg_class c, substring(c.relname::text from '^{STAGING_PREFIX}(.*)_[0-9]+$') as tag
              where c.relname like '{}%' and c.relkind = 'r' and c.relpersistence <> 't' and pg_has_role(c.relowner, 'usage')
                and (tag = any(string_to_array($1, ',')) or not exists (select from pg_stat_activity where application_name = '{WRITING}' || tag))",
-            
+
             STAGING_PREFIX.replace('_', "\\_"),
         );
         let own = tags_below(fence, "", &self.attempt);

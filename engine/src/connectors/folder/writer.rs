@@ -1,0 +1,82 @@
+//! Encodes each batch on a thread of its own while the source reads the next.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use async_trait::async_trait;
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use super::failed;
+use super::ledger::Sieve;
+use crate::batch::{Batch, Rows};
+use crate::destination::Writer;
+use crate::error::{Error, Result};
+
+/// A file's format. Of a batch it takes the leading columns, as many as it was made for.
+pub trait Encoder: Send {
+    /// The outer error is the disk's, and the inner a row's.
+    fn encode(&mut self, rows: &Rows) -> io::Result<Result<()>>;
+
+    fn finish(self: Box<Self>) -> io::Result<File>;
+}
+
+/// What the commit needs to know of the writing.
+#[derive(Clone, Default)]
+pub struct Written(Arc<Mutex<Tally>>);
+
+#[derive(Default)]
+pub struct Tally {
+    pub rows: u64,
+    pub sieve: Option<Sieve>,
+}
+
+impl Written {
+    pub fn lock(&self) -> MutexGuard<'_, Tally> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct FileWriter {
+    batches: mpsc::Sender<Rows>,
+    thread: JoinHandle<Result<u64>>,
+}
+
+impl FileWriter {
+    pub fn new(encoder: Box<dyn Encoder>, written: Written, name: &str) -> Self {
+        let ((batches, receiver), name) = (mpsc::channel(4), PathBuf::from(name));
+        Self { batches, thread: spawn_blocking(move || encode_all(receiver, encoder, &written, &name)) }
+    }
+}
+
+fn encode_all(mut batches: mpsc::Receiver<Rows>, mut encoder: Box<dyn Encoder>, written: &Written, name: &Path) -> Result<u64> {
+    let (mut received, mut tally) = (0, written.lock());
+    while let Some(mut rows) = batches.blocking_recv() {
+        received += rows.places.len() as u64;
+        if let Some(sieve) = &mut tally.sieve {
+            let is_new = sieve.pass(&rows).map_err(failed(name))?;
+            rows = rows.filter(&is_new)?;
+        }
+        encoder.encode(&rows).map_err(failed(name))??;
+        tally.rows += rows.places.len() as u64;
+    }
+    encoder.finish().and_then(|file| file.sync_all()).map_err(failed(name))?;
+    Ok(received)
+}
+
+#[async_trait]
+impl Writer for FileWriter {
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        match self.batches.send(batch.into_rows()?).await {
+            Ok(()) => Ok(()),
+            Err(_) => (&mut self.thread).await?.and(Err(Error::internal("a file's encoder ended early"))),
+        }
+    }
+
+    async fn finish(self: Box<Self>) -> Result<u64> {
+        drop(self.batches);
+        self.thread.await?
+    }
+}

@@ -1,0 +1,101 @@
+//! Fills staging with prepared inserts of many rows, which need no setting or privilege of their own.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use mysql_async::Value as Raw;
+use mysql_async::prelude::Queryable;
+use tideload_common::definition::Method;
+
+use super::link::Link;
+use crate::batch::{Batch, ColumnReader};
+use crate::column::Column;
+use crate::database::{Staging, respell};
+use crate::destination::Writer;
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::Plan;
+use crate::value::Value;
+
+/// Whatever the server's own mode: cut no value, and keep an id of 0.
+const STRICT: &str = "set sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION', explicit_defaults_for_timestamp = 1";
+const MOST_PARAMETERS: usize = 65_535;
+
+pub struct Inserter {
+    link: Arc<Link>,
+    table: String,
+    columns: Vec<Column>,
+    most_rows: usize,
+    /// The statement that will run for the records is the user's, and so has the server's mode.
+    restores_mode: bool,
+    rows: u64,
+}
+
+impl Inserter {
+    pub async fn start(link: Arc<Link>, plan: &Plan, staging: &Staging) -> Result<Self> {
+        let columns = plan.staged();
+        // The server's zone stays for defaults and triggers, unless an instant has to pass through it.
+        let has_instants = columns.iter().any(|column| column.declared().starts_with("timestamp"));
+        let zone = if has_instants { ", time_zone = '+00:00'" } else { "" };
+        // Without hash joins, a target with no index on the key is read once for each buffer of rows.
+        let joins = if link.is_mariadb { ", join_cache_level = 4" } else { "" };
+        link.run(&format!("{STRICT}{zone}{joins}")).await?;
+        let wanted = if plan.to.method() == Method::Batch { plan.to.batch_size() } else { 1024 };
+        let (table, most_rows) = (respell(&staging.sql, '`', &[]).0, wanted.min(MOST_PARAMETERS / columns.len()));
+        Ok(Self { link, table, columns, most_rows, restores_mode: plan.to.sql.is_some(), rows: 0 })
+    }
+}
+
+fn raw(value: Value<'_>) -> Result<Raw> {
+    Ok(match value {
+        Value::Null => Raw::NULL,
+        Value::Boolean(value) => Raw::Int(value.into()),
+        Value::Integer(value) => Raw::Int(value),
+        Value::Real(number) if number.is_finite() => Raw::Float(number),
+        Value::Double(number) if number.is_finite() => Raw::Double(number),
+        Value::Real(_) | Value::Double(_) => return Err(Error::bad_row(format!("MySQL cannot store {}", value.shown()))),
+        Value::Text(text) | Value::Decimal(text) => text.into(),
+        Value::Bytes(bytes) => bytes.into(),
+        Value::Instant(micros) => Value::Timestamp(micros).to_string().into(),
+        Value::Date(_) | Value::Time(_) | Value::Timestamp(_) => value.to_string().into(),
+    })
+}
+
+/// Turns the server's "at row 3" of a statement into that row's place.
+fn placed(mut error: Error, places: &[i64]) -> Error {
+    let found = error.message.rsplit_once(" at row ").and_then(|(message, row)| Some((message.len(), *places.get(row.parse::<usize>().ok()?.checked_sub(1)?)?)));
+    let Some((length, place)) = found.filter(|_| error.kind == ErrorKind::BadRow) else { return error };
+    error.message.truncate(length);
+    error.at(place)
+}
+
+#[async_trait]
+impl Writer for Inserter {
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        let rows = batch.into_rows()?;
+        let readers: Vec<_> = rows.columns.iter().zip(&self.columns).map(|(array, column)| ColumnReader::new(array, column.kind)).collect();
+        let (places, row_marks, mut first) = (rows.places.values(), format!("(?{})", ",?".repeat(self.columns.len() - 1)), 0);
+        while first < places.len() {
+            // Powers of two, so that few statements need preparing.
+            let count = if places.len() - first >= self.most_rows { self.most_rows } else { 1 << (places.len() - first).ilog2() };
+            let mut values = Vec::with_capacity(count * readers.len());
+            for row in first..first + count {
+                for (reader, column) in readers.iter().zip(&self.columns) {
+                    values.push(raw(reader.get(row)).map_err(|error| error.at(places[row]).in_column(&column.name))?);
+                }
+            }
+            let sql = format!("insert into {} values {}", self.table, vec![row_marks.as_str(); count].join(","));
+            let mut lent = self.link.lend().await;
+            let inserted = lent.conn.exec_drop(sql, values).await.map(|()| lent.conn.affected_rows());
+            self.rows += lent.end(inserted).map_err(|error| placed(error, &places[first..]))?;
+            first += count;
+        }
+        Ok(())
+    }
+
+    async fn finish(self: Box<Self>) -> Result<u64> {
+        if self.restores_mode {
+            self.link.run("set sql_mode = default").await?;
+        }
+        Ok(self.rows)
+    }
+}
