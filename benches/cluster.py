@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from statistics import median
 
-from harness import ROOT, TIDELOAD, folder, free_port, sql, until
+from harness import ROOT, TIDELOAD, folder, free_port, sql, succeeds, until
 
 SLOTS = 128
 EMPTY = {"s": {"sleep": "0s"}}
@@ -100,9 +100,7 @@ def cluster(server: str, broker: str) -> Iterator[Cluster]:
             process = processes.enter_context(subprocess.Popen([TIDELOAD, role], env=environment, stderr=log))
             processes.callback(process.kill)
             started.scheduler_pid = process.pid
-        until(
-            lambda: subprocess.run([TIDELOAD, "jobs"], env=environment, capture_output=True).returncode == 0
-        )
+        until(lambda: succeeds([TIDELOAD, "jobs"], environment))
         started.apply(JOBS)
         started.call("submit", "empty", "--wait")
         yield started

@@ -25,6 +25,10 @@ def is_open(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def succeeds(command: Sequence[str], environment: dict[str, str] | None = None) -> bool:
+    return subprocess.run(command, env=environment, capture_output=True, check=False).returncode == 0
+
+
 def until(holds: Callable[[], bool], pause: float = 0.05) -> None:
     deadline = time.monotonic() + 600
     while not holds():
@@ -56,10 +60,38 @@ def postgres() -> Iterator[str]:
     url = f"postgresql://postgres:unchecked@127.0.0.1:{port}"
     with (
         folder() as home,
-        server("postgres", home, port, "-c", "shared_buffers=1GB", "-c", "max_wal_size=8GB", "-c", "max_connections=200"),
+        server(
+            "postgres",
+            home,
+            port,
+            "-c",
+            "shared_buffers=1GB",
+            "-c",
+            "max_wal_size=8GB",
+            "-c",
+            "max_connections=200",
+        ),
     ):
-        until(lambda: subprocess.run(["psql", url, "-c", ""], capture_output=True).returncode == 0)
+        until(lambda: succeeds(["psql", url, "-c", ""]))
         yield url
+
+
+@contextmanager
+def mariadb() -> Iterator[str]:
+    """Gives the URL of an empty database."""
+    port = free_port()
+    with folder() as home, server("mariadb", home, port, "--innodb-buffer-pool-size=1G"):
+        create = [
+            "mariadb",
+            "--no-defaults",
+            "-uroot",
+            "-h127.0.0.1",
+            f"-P{port}",
+            "-e",
+            "create database bench",
+        ]
+        until(lambda: succeeds(create))
+        yield f"mysql://root@127.0.0.1:{port}/bench"
 
 
 @contextmanager

@@ -12,13 +12,29 @@ def with_duckdb(source: str, target: str) -> None:
     import duckdb
 
     packages = Path(duckdb.__file__).parent.parent
-    extension = next(packages.glob("duckdb_extension_postgres_scanner/**/*.duckdb_extension"))
-    duckdb.execute(f"load '{extension}'; attach '{target}' as target (type postgres)")
-    if source.endswith(".csv"):
-        duckdb.execute(f"create table target.lineitem as from '{source}'")
-    else:
-        duckdb.execute(f"attach '{source}' as source (type postgres, read_only)")
-        duckdb.execute("create table target.lineitem as from source.lineitem")
+
+    def attach(url: str, name: str) -> None:
+        kind = "mysql" if url.startswith("mysql") else "postgres"
+        extension = next(packages.glob(f"duckdb_extension_{kind}_scanner/**/*.duckdb_extension"))
+        duckdb.execute(f"load '{extension}'; attach '{url}' as {name} (type {kind})")
+
+    rows = f"'{source}'"
+    if not source.endswith(".csv"):
+        attach(source, "source")
+        rows = "source.lineitem"
+    if target.endswith(".parquet"):
+        duckdb.execute(f"copy (from {rows}) to '{target}'")
+        return
+    attach(target, "target")
+    if not source.endswith(("/few", "/changed")):
+        duckdb.execute(f"create table target.lineitem as from {rows}")
+        return
+    duckdb.execute(f"create table target.staging as from {rows}")
+    changes = ", ".join(f"{name} = excluded.{name}" for name in duckdb.table("target.staging").columns)
+    upsert = (
+        f"insert into lineitem table staging on conflict (l_orderkey, l_linenumber) do update set {changes}"
+    )
+    duckdb.execute(f"call postgres_execute('target', '{upsert}; drop table staging')")
 
 
 def with_dlt(source: str, target: str) -> None:
@@ -30,7 +46,10 @@ def with_dlt(source: str, target: str) -> None:
         rows = pyarrow.csv.open_csv(source, read_options=pyarrow.csv.ReadOptions(block_size=16 << 20))
     else:
         rows = sql_table(
-            source, "lineitem", backend="connectorx", backend_kwargs={"return_type": "arrow_stream"}
+            source.replace("mysql:", "mysql+pymysql:"),
+            "lineitem",
+            backend="connectorx",
+            backend_kwargs={"return_type": "arrow_stream"},
         )
     with tempfile.TemporaryDirectory() as state:
         destination = dlt.destinations.postgres(target)

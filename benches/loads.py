@@ -7,12 +7,14 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
-from harness import ROOT, TIDELOAD, measure, postgres, print_table, sql
+from harness import ROOT, TIDELOAD, folder, mariadb, measure, postgres, print_table, sql
 
 DATA = ROOT / "target/bench-data"
-ROUNDS = 5
+ROUNDS = 3
 # A tool that takes longer is timed once.
 SLOW_SECONDS = 5
 TABLE = """create table lineitem (l_orderkey bigint, l_partkey bigint, l_suppkey bigint, l_linenumber int,
@@ -69,45 +71,105 @@ def make_data() -> tuple[str, str]:
     return str(large), str(small)
 
 
-def compare(server: str, source: str, expected: str, tools: list[str]) -> list[str]:
-    """Each tool's median time and peak memory. They take turns, each on a fresh database."""
-    results: dict[str, list[tuple[float, float]]] = {tool: [] for tool in tools}
+@dataclass
+class Load:
+    title: str
+    source: str
+    expected: str
+    # The tools that take part, apart from Tideload and DuckDB.
+    others: tuple[str, ...] = ("dlt", "Sling", "psql")
+    # The database that the target starts as a copy of.
+    template: str = "template1"
+    file: str | None = None
+
+
+def checksum(target: str) -> str:
+    if target.endswith(".parquet"):
+        # In a process of its own, whose memory the timed ones do not inherit.
+        query = f"import duckdb; print(*duckdb.sql(\"{CHECK.replace('lineitem', repr(target))}\").fetchone(), sep='|')"
+        return subprocess.check_output([sys.executable, "-c", query], text=True).strip()
+    return sql(target, CHECK)
+
+
+def compare(server: str, load: Load, tools: list[str]) -> list[str]:
+    """Each tool's median time and peak memory. They take turns, each on a fresh target."""
+    target = load.file or f"{server}/target"
+    results: dict[str, list[tuple[float, float]]] = {
+        tool: [] for tool in tools if tool in ("Tideload", "DuckDB", *load.others)
+    }
     for _ in range(ROUNDS):
         for tool, timed in results.items():
             if not timed or timed[0][0] < SLOW_SECONDS:
-                sql(
-                    server,
-                    "drop database target with (force)",
-                    "create database target",
-                    "checkpoint",
-                )
-                timed.append(measure(TOOLS[tool](source, f"{server}/target")))
-                if (found := sql(f"{server}/target", CHECK)) != expected:
-                    raise RuntimeError(f"{tool} loaded {found}, not {expected}")
+                create = f"create database target template {load.template} strategy file_copy"
+                sql(server, "drop database target with (force)", create, "checkpoint")
+                if load.file:
+                    Path(load.file).unlink(missing_ok=True)
+                timed.append(measure(TOOLS[tool](load.source, target)))
+                if (found := checksum(target)) != load.expected:
+                    raise RuntimeError(f"{tool} loaded {found}, not {load.expected}")
     medians = {tool: statistics.median(seconds for seconds, _ in timed) for tool, timed in results.items()}
-    cells = [
-        f"{medians[tool]:.3g} s, {max(peak for _, peak in timed):.0f} MB" for tool, timed in results.items()
+    cells = {
+        tool: f"{medians[tool]:.3g} s, {max(peak for _, peak in timed):.0f} MB"
+        for tool, timed in results.items()
+    }
+    row = [
+        load.title,
+        *(cells.get(tool, "") for tool in tools),
+        f"{medians['DuckDB'] / medians['Tideload']:.2f}x",
     ]
-    return cells + [f"{medians['DuckDB'] / medians['Tideload']:.2f}x"]
+    print(*row, sep="; ", file=sys.stderr)
+    return row
+
+
+def derive(server: str, name: str, *statements: str) -> str:
+    """Makes a changed copy of the database `large`, and gives its checksum."""
+    sql(server, f"create database {name} template large strategy file_copy")
+    return sql(f"{server}/{name}", *statements, "vacuum analyze", CHECK)
+
+
+def upserts(server: str, whole: str) -> list[Load]:
+    derive(server, "keyed", "alter table lineitem add primary key (l_orderkey, l_linenumber)")
+    raise_price = "update lineitem set l_extendedprice = l_extendedprice + 1"
+    changed = derive(server, "changed", f"{raise_price} where l_orderkey % 100 = 1")
+    some = derive(
+        server,
+        "few",
+        "delete from lineitem where l_orderkey % 10 <> 1",
+        raise_price,
+        "update lineitem set l_orderkey = -l_orderkey where l_orderkey % 20 = 1",
+        "vacuum full",
+    )
+    replaced = sql(f"{server}/large", f"{CHECK} where l_orderkey % 20 = 11")
+    parts = zip(*(map(Decimal, sums.split("|")) for sums in (whole, some, replaced)), strict=True)
+    merged = "|".join(str(old + new - gone) for old, new, gone in parts)
+    return [
+        Load("Upsert 200,000 rows, half new, into 2 million", f"{server}/few", merged, (), "keyed"),
+        Load("Upsert all 2 million, of which 1% changed", f"{server}/changed", changed, (), "keyed"),
+    ]
 
 
 def main(wanted: list[str]) -> None:
     os.environ.update(RUNTIME__DLTHUB_TELEMETRY="false", SLING_DISABLE_TELEMETRY="true")
     tools = [tool for tool in TOOLS if not wanted or tool.lower() in [*wanted, "tideload", "duckdb"]]
     large, small = make_data()
-    with postgres() as server:
+    with postgres() as server, mariadb() as other, folder() as files:
         sql(server, "create database target")
         expected = {}
         for name, file in [("large", large), ("small", small)]:
             sql(server, f"create database {name}")
             subprocess.run(psql(file, f"{server}/{name}"), check=True, stdout=subprocess.DEVNULL)
             expected[name] = sql(f"{server}/{name}", "vacuum analyze", CHECK)
+        whole = expected["large"]
         loads = [
-            ("CSV to a new PostgreSQL table", large, "large"),
-            ("PostgreSQL to PostgreSQL, no key", f"{server}/large", "large"),
-            ("A CSV of 1,000 rows", small, "small"),
+            Load("CSV to a new PostgreSQL table", large, whole),
+            Load("PostgreSQL to PostgreSQL, no key", f"{server}/large", whole),
+            Load("A CSV of 1,000 rows", small, expected["small"]),
+            Load("PostgreSQL to Parquet", f"{server}/large", whole, (), file=str(files / "lineitem.parquet")),
+            *upserts(server, whole),
         ]
-        rows = [[title, *compare(server, source, expected[size], tools)] for title, source, size in loads]
+        rows = [compare(server, load, tools) for load in loads]
+        subprocess.run(tideload(f"{server}/large", other), check=True, stdout=sys.stderr)
+        rows.append(compare(server, Load("MariaDB to PostgreSQL", other, whole, ("dlt",)), tools))
     print_table(["load", *tools, "against DuckDB"], rows)
 
 

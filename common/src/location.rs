@@ -10,8 +10,6 @@ pub enum Location {
     Postgres(String),
     MySql(String),
     Sqlite(PathBuf),
-    /// A connection string.
-    Odbc(String),
     Folder(PathBuf),
     Http(String),
 }
@@ -20,18 +18,13 @@ impl Location {
     /// Classifies an expanded URL. A relative path starts at `base`.
     pub fn parse(url: &str, base: &Path) -> Result<Self, String> {
         let path = |path: &str| base.join(path).components().collect();
-        if let Some(settings) = url.strip_prefix("odbc:") {
-            return Ok(Self::Odbc(if settings.contains('=') {
-                settings.to_owned()
-            } else {
-                format!("DSN={settings}")
-            }));
-        }
         let Some((scheme, rest)) = url.split_once("://") else {
             let extension = Path::new(url).extension().unwrap_or_default().to_ascii_lowercase();
             return match extension.to_str() {
                 _ if url.trim().is_empty() => Err("the URL is empty".to_owned()),
-                _ if url.to_lowercase().contains("password=") => Err(unknown("connection strings")),
+                _ if url.starts_with("odbc:") || url.to_lowercase().contains("password=") => {
+                    Err(unknown("connection strings"))
+                }
                 Some("db" | "sqlite" | "sqlite3") => Ok(Self::Sqlite(path(url))),
                 _ => Ok(Self::Folder(path(url))),
             };
@@ -48,8 +41,7 @@ impl Location {
     /// Classifies a URL before expansion. `None` where a placeholder hides its kind.
     pub fn foresee(url: &str) -> Option<Result<Self, String>> {
         let before_placeholder = url.split_once("${").map(|(before, _)| before);
-        let hidden =
-            before_placeholder.is_some_and(|before| !before.contains("://") && !before.starts_with("odbc:"));
+        let hidden = before_placeholder.is_some_and(|before| !before.contains("://"));
         (!hidden).then(|| Self::parse(url, Path::new("")))
     }
 
@@ -59,7 +51,7 @@ impl Location {
 }
 
 fn unknown(what: &str) -> String {
-    format!("there is no connector for {what}; use postgres://, mysql://, sqlite://, odbc: or a path")
+    format!("there is no connector for {what}; use postgres://, mysql://, sqlite:// or a path")
 }
 
 /// Replaces each placeholder with what `read` gives for it. In the user and password of a URL the
@@ -78,15 +70,7 @@ fn substitute(url: &str, mut read: impl FnMut(&str) -> Result<String, String>) -
         }
         expanded.push_str(before);
         let value = read(name)?;
-        if expanded.starts_with("odbc:") {
-            // In braces a value may hold anything.
-            let needs_braces = expanded.ends_with('=') && value.contains([';', '{', '}']);
-            expanded.push_str(&if needs_braces {
-                format!("{{{}}}", value.replace('}', "}}"))
-            } else {
-                value
-            });
-        } else if (expanded.contains("://") && after.contains('@')) || expanded.ends_with("password=") {
+        if (expanded.contains("://") && after.contains('@')) || expanded.ends_with("password=") {
             expanded.extend(utf8_percent_encode(&value, NON_ALPHANUMERIC));
         } else {
             expanded.push_str(&value);
@@ -114,16 +98,6 @@ pub fn expand(url: &str, base: &Path) -> Result<String, String> {
 /// The URL without its user, password and parameters. Works on malformed URLs too, which are the
 /// ones that end up in errors.
 pub fn redact(url: &str) -> String {
-    if let Some(settings) = url.strip_prefix("odbc:") {
-        const HARMLESS: [&str; 8] =
-            ["dsn", "driver", "server", "servernode", "system", "port", "database", "dbq"];
-        let shown =
-            odbc_settings(settings).filter(|(key, _)| HARMLESS.contains(&key.to_lowercase().as_str()));
-        return format!(
-            "odbc:{}",
-            shown.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(";")
-        );
-    }
     let Some((scheme, rest)) = url.split_once("://") else {
         return url.to_owned();
     };
@@ -138,32 +112,11 @@ pub fn redact(url: &str) -> String {
     format!("{scheme}://{}", rest.split('?').next().unwrap_or_default())
 }
 
-/// The keys and values of a connection string. A value in braces may hold semicolons.
-fn odbc_settings(mut rest: &str) -> impl Iterator<Item = (&str, &str)> {
-    std::iter::from_fn(move || {
-        let (key, value) = rest.split_once('=')?;
-        let closes = value
-            .starts_with('{')
-            .then(|| value.replace("}}", "  ").find('}').unwrap_or(value.len()))
-            .unwrap_or(0);
-        let end = value[closes..].find(';').map_or(value.len(), |end| closes + end);
-        rest = &value[end..];
-        Some((key.trim_matches([';', ' ']), &value[..end]))
-    })
-}
-
 /// Whether the URL spells out a password instead of using a placeholder.
 pub fn has_literal_password(url: &str) -> bool {
     let Ok(bare) = substitute(url, |_| Ok(String::new())) else {
         return false;
     };
-    if let Some(settings) = bare.strip_prefix("odbc:") {
-        let is_secret = |key: &str| {
-            ["pwd", "password", "secret", "token"].iter().any(|word| key.to_lowercase().ends_with(word))
-        };
-        return odbc_settings(settings)
-            .any(|(key, value)| is_secret(key) && !value.trim_matches(['{', '}']).is_empty());
-    }
     let Some((_, rest)) = bare.split_once("://") else {
         return false;
     };
@@ -203,10 +156,6 @@ mod tests {
     fn literal_passwords_are_told_from_placeholders() {
         assert!(has_literal_password("postgres://u:secret@db/x"));
         assert!(has_literal_password("postgres://db/x?password=secret"));
-        assert!(
-            has_literal_password("odbc:DSN=erp;PWD={a;b}") && !has_literal_password("odbc:DSN=erp;PWD=${P}")
-        );
-        assert_eq!(redact("odbc:DSN=erp;UID=me;PWD={a}};Server=b};Database=x"), "odbc:DSN=erp;Database=x");
         assert!(!has_literal_password("postgres://u:${P}@db:5432/x"));
         assert!(!has_literal_password("postgres://u@db:5432/x?password=${file:p}&a=b"));
     }

@@ -123,7 +123,10 @@ impl Scheduler {
             let serve = async {
                 match listener {
                     Some(listener) => server::listen(own.clone(), listener).await,
-                    None => Ok(own.stopping.cancelled().await),
+                    None => {
+                        own.stopping.cancelled().await;
+                        Ok(())
+                    }
                 }
             };
             tokio::select! {

@@ -16,7 +16,9 @@ pub async fn run(
     output: Output,
 ) -> Result {
     if patterns.iter().all(|pattern| pattern.starts_with('!')) {
-        patterns.insert(0, "*.*".to_owned());
+        // In MySQL the other schemas are other databases.
+        let is_mysql = ["mysql:", "mariadb:"].iter().any(|scheme| source.starts_with(scheme));
+        patterns.insert(0, if is_mysql { "*" } else { "*.*" }.to_owned());
     }
     let connection = Connection { url: source, ..Connection::default() };
     let found = Engine::default().discover(&connection, &patterns).await;

@@ -19,7 +19,7 @@ macro_rules! call {
 macro_rules! all_pages {
     ($client:ident.$method:ident($request:expr).$items:ident) => {{
         let mut request = $request;
-        request.page_size = 1000;
+        (request.page_size, request.page_token) = (1000, String::new());
         let mut all = call!($client.$method(request))?;
         while !all.next_page_token.is_empty() {
             request.page_token = std::mem::take(&mut all.next_page_token);

@@ -90,9 +90,12 @@ fn a_worker_killed_on_either_side_of_the_commit_leaves_every_row_once(target: Db
 fn a_frozen_worker_that_wakes_after_its_successor_commits_nothing(store: Store) {
     let mut cluster = copying_within(store, "", "");
     // No process can end another's connection to SQLite, so there only the fence stops it.
-    for (target, place) in
-        [(Db::postgres(), "before_commit"), (Db::postgres(), "staged"), (Db::mariadb(), "before_commit"), (Db::sqlite(), "staged")]
-    {
+    for (target, place) in [
+        (Db::postgres(), "before_commit"),
+        (Db::postgres(), "staged"),
+        (Db::mariadb(), "before_commit"),
+        (Db::sqlite(), "staged"),
+    ] {
         cluster.set("OUT", &target.url);
         let run = cluster.submit("copy");
         let frozen = cluster.worker_with(&[("FREEZE_AT", place)]);

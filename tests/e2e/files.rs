@@ -22,10 +22,15 @@ fn read(folder: &Folder, name: &str) -> String {
 
 /// The CSV files in `out`, each as its name and its lines.
 fn delivered(folder: &Folder) -> Vec<String> {
-    let names = fs::read_dir(folder.path("out")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let names = fs::read_dir(folder.path("out"))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut names: Vec<String> = names.filter(|name| name.ends_with(".csv")).collect();
     names.sort();
-    names.iter().map(|name| format!("{name}: {}", read(folder, &format!("out/{name}")).trim_end().replace('\n', " "))).collect()
+    names
+        .iter()
+        .map(|name| format!("{name}: {}", read(folder, &format!("out/{name}")).trim_end().replace('\n', " ")))
+        .collect()
 }
 
 const CSV: &str = "id,name,price,at,extra\n1,\"a,\"\"b\"\"\nc\",-0.50,2026-01-31 08:00:00+00:00,\"{\"\"k\"\": [1]}\"\n2,\"\",12.00,,\n3,,,,\n";
@@ -40,11 +45,19 @@ fn delimited_text_keeps_every_value_and_tells_empty_from_null() {
     folder.load("out/t.csv", &db.url, "--to-table back").ok();
     assert_eq!(db.rows("table back order by id"), db.rows("table t order by id"));
 
-    folder.load(&db.url, "t.dat", "--table t --where id=2 --set to.delimiter=. --set to.quote=' --set to.header=false").ok();
+    folder
+        .load(
+            &db.url,
+            "t.dat",
+            "--table t --where id=2 --set to.delimiter=. --set to.quote=' --set to.header=false",
+        )
+        .ok();
     assert_eq!(read(&folder, "t.dat"), "2.''.'12.00'..\n");
     folder.load(&db.url, "t.csv.gz", "--table t").ok();
     let mut text = String::new();
-    flate2::read::GzDecoder::new(File::open(folder.path("t.csv.gz")).unwrap()).read_to_string(&mut text).unwrap();
+    flate2::read::GzDecoder::new(File::open(folder.path("t.csv.gz")).unwrap())
+        .read_to_string(&mut text)
+        .unwrap();
     assert_eq!(text, CSV);
     folder.load(&db.url, "t.csv.zst", "--table t").ok();
     assert_eq!(zstd::decode_all(File::open(folder.path("t.csv.zst")).unwrap()).unwrap(), CSV.as_bytes());
@@ -65,7 +78,11 @@ fn json_lines_and_parquet_keep_types() {
     let rows = SerializedFileReader::new(File::open(folder.path("t.parquet")).unwrap()).unwrap().into_iter();
     assert_eq!(
         rows.map(|row| row.unwrap().to_string()).collect::<Vec<_>>(),
-        ["{id: 1, price: -0.50, at: 2026-01-31 08:00:00.000000 +00:00}", "{id: 2, price: 12.00, at: null}", "{id: 3, price: null, at: null}"]
+        [
+            "{id: 1, price: -0.50, at: 2026-01-31 08:00:00.000000 +00:00}",
+            "{id: 2, price: 12.00, at: null}",
+            "{id: 3, price: null, at: null}"
+        ]
     );
     db.run("update t set price = 'NaN' where id = 3");
     folder.load(&db.url, "nan.parquet", "--table t").fails(&["column \"price\"", "NaN"]);
@@ -83,7 +100,9 @@ fn a_file_is_replaced_only_when_asked_and_only_by_a_whole_one() {
     load("--incremental id").fails(&["--full-refresh"]);
     folder.load("out/*.csv", "out/all.csv", "").fails(&["both the source and the target"]);
     folder.load(&db.url, "out/t.xlsx", "--table t").fails(&[".xlsx files cannot be written"]);
-    folder.load(&db.url, "out/t.csv", "--table t --set to.file=../t.csv").fails(&["inside the connection's folder"]);
+    folder
+        .load(&db.url, "out/t.csv", "--table t --set to.file=../t.csv")
+        .fails(&["inside the connection's folder"]);
     assert_eq!(delivered(&folder), ["t.csv: id,name,price,at,extra 9,mine,,,"]);
     load("--mode replace").ok();
     assert_eq!(read(&folder, "out/t.csv"), CSV);
@@ -102,7 +121,8 @@ fn each_table_gets_a_file_that_stays_in_the_folder() {
 fn an_incremental_load_adds_a_file_of_the_new_rows() {
     let (db, folder) = (Db::sqlite(), Folder::new());
     db.run("create table t (n int, at int); insert into t values (1, 5), (2, 5), (3, null)");
-    let load = |flags: &str| folder.load(&db.url, "out/t.csv", &format!("--table t --incremental at {flags}"));
+    let load =
+        |flags: &str| folder.load(&db.url, "out/t.csv", &format!("--table t --incremental at {flags}"));
     load("").says(&["wrote t-000001.csv"]);
     load("").says(&["3 unchanged"]);
     // Whoever takes a delivered file away does not get its rows again.
@@ -124,7 +144,9 @@ fn a_crashed_or_frozen_worker_leaves_every_row_in_one_file() {
 jobs: { copy: { steps: { rows: { from: { connection: db, table: t, incremental: n }, to: { connection: out, file: t.csv, mode: append } } } } }",
     );
     let (mut expected, places) = (Vec::new(), ["staged", "before_commit", "after_commit"]);
-    for (n, (fault, place)) in (1..).zip(["CRASH_AT", "FREEZE_AT"].into_iter().flat_map(|fault| places.map(|place| (fault, place)))) {
+    for (n, (fault, place)) in
+        (1..).zip(["CRASH_AT", "FREEZE_AT"].into_iter().flat_map(|fault| places.map(|place| (fault, place))))
+    {
         cluster.db.run(&format!("insert into t values ({n})"));
         let (run, mut first) = (cluster.submit("copy"), cluster.worker_with(&[(fault, place)]));
         if fault == "CRASH_AT" {

@@ -25,8 +25,21 @@ fn its_own_types_arrive_whole() {
     copy(&source, &twin, "").says(&["1 unchanged"]);
     let all = "select id, flag, long_time, stamp, bits + 0, size, name, f, price, hex(data), y from t";
     assert_eq!(twin.line(all), source.line(all));
-    Folder::new().tideload(&["load", &source.url, &postgres.url, "--query", "select id, price * 2 as twice, stamp from t", "--to-table", "q"]).ok();
-    assert_eq!(postgres.line("table q"), "18446744073709551615|197530864219753086420.000942|2026-01-31 10:00:00.000001+00");
+    Folder::new()
+        .tideload(&[
+            "load",
+            &source.url,
+            &postgres.url,
+            "--query",
+            "select id, price * 2 as twice, stamp from t",
+            "--to-table",
+            "q",
+        ])
+        .ok();
+    assert_eq!(
+        postgres.line("table q"),
+        "18446744073709551615|197530864219753086420.000942|2026-01-31 10:00:00.000001+00"
+    );
 }
 
 #[test]
@@ -73,7 +86,9 @@ fn a_widened_column_keeps_its_default_and_its_comment() {
 
 #[test]
 fn a_row_that_commits_late_arrives() {
-    let (source, target) = (Db::mariadb(), Db::sqlite());
+    let limited = Db::mariadb();
+    let (source, target) =
+        (Db::at(&format!("mysql://root@{}", limited.url.split_once('@').unwrap().1)), Db::sqlite());
     source.run("create table t (id int auto_increment primary key)");
     let slow = Db::at(&source.url);
     slow.run("begin; insert into t values ()");
@@ -84,12 +99,23 @@ fn a_row_that_commits_late_arrives() {
     slow.run("commit");
     copy(&source, &target, "--incremental id --mode append").says(&["1 written"]);
     assert_eq!(target.line("select id from t order by id"), "1 50000");
+    source.run(
+        "create table u (id int primary key, at timestamp(6) default now(6)); insert into u (id) values (1)",
+    );
+    let target = Db::mariadb();
+    for said in ["1 written", "1 unchanged"] {
+        Folder::new()
+            .load(&source.url, &target.url, "--table u --incremental at --mode append")
+            .says(&[said]);
+    }
 }
 
 #[test]
 fn a_statement_that_would_commit_by_itself_must_say_so() {
     let db = Db::mariadb();
-    let run = |keys: &str| Folder::new().with("DB", &db.url).run(&format!("connections: {{ db: '${{DB}}' }}\njobs: {{ j: {{ steps: {{ s: {{ connection: db, sql: create table t (n int), {keys} }} }} }} }}"), "");
+    let run = |keys: &str| {
+        Folder::new().with("DB", &db.url).run(&format!("connections: {{ db: '${{DB}}' }}\njobs: {{ j: {{ steps: {{ s: {{ connection: db, sql: create table t (n int), {keys} }} }} }} }}"), "")
+    };
     run("").fails(&["commits by itself", "transaction: false"]);
     assert!(!db.has("t"));
     run("transaction: false").ok();
@@ -99,7 +125,9 @@ fn a_statement_that_would_commit_by_itself_must_say_so() {
 #[test]
 fn tls_is_used_as_the_url_says() {
     let db = Db::mariadb();
-    let load = |settings: &str| Folder::new().write("t.csv", "n\n1\n").load("t.csv", &format!("{}?{settings}", db.url), "");
+    let load = |settings: &str| {
+        Folder::new().write("t.csv", "n\n1\n").load("t.csv", &format!("{}?{settings}", db.url), "")
+    };
     load("ssl-mode=REQUIRED").fails(&["SSL"]);
     load("ssl-mode=maybe").fails(&["verify_identity"]);
     assert!(!db.has("t"));

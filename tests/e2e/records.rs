@@ -9,13 +9,21 @@ for_each!({ mariadb: (Db::mariadb()), postgres: (Db::postgres()), sqlite: (Db::s
 });
 
 fn run(target: &Db, csv: &str, to: &str) -> Ran {
-    let jobs = format!("connections: {{ in: ., out: '${{OUT}}' }}\njobs: {{ j: {{ steps: {{ s: {{ from: {{ connection: in, files: t.csv }}, to: {{ connection: out, {to} }} }} }} }} }}");
+    let jobs = format!(
+        "connections: {{ in: ., out: '${{OUT}}' }}\njobs: {{ j: {{ steps: {{ s: {{ from: {{ connection: in, files: t.csv }}, to: {{ connection: out, {to} }} }} }} }} }}"
+    );
     Folder::new().with("OUT", &target.url).write("t.csv", csv).run(&jobs, "")
 }
 
 fn values_are_bound_also_inside_quotes(target: Db) {
     target.run("create table t (id int, name text, month text)");
-    let month = if target.is_postgres() { "to_char({{record.day}}, 'MM')" } else if target.is_mariadb() { "date_format({{record.day}}, '%m')" } else { "strftime('%m', {{record.day}})" };
+    let month = if target.is_postgres() {
+        "to_char({{record.day}}, 'MM')"
+    } else if target.is_mariadb() {
+        "date_format({{record.day}}, '%m')"
+    } else {
+        "strftime('%m', {{record.day}})"
+    };
     let sql = format!("sql: \"insert into t values ({{{{record.id}}}}, '{{{{record.name}}}}', {month})\"");
     run(&target, "id,name,day\n1,'); drop table t; --,2026-03-01\n2,,\n", &sql).says(&["2 read: 2 written"]);
     assert_eq!(target.rows("select * from t order by id"), ["1|'); drop table t; --|03", "2|~|~"]);
@@ -23,7 +31,8 @@ fn values_are_bound_also_inside_quotes(target: Db) {
 
 fn a_page_is_one_statement(target: Db) {
     target.run("create table t (id int, nth int)");
-    let sql = "insert into t values {{#each records}}({{id}}, {{@index}}){{#unless @last}}, {{/unless}}{{/each}}";
+    let sql =
+        "insert into t values {{#each records}}({{id}}, {{@index}}){{#unless @last}}, {{/unless}}{{/each}}";
     run(&target, "id\n1\n2\n3\n", &format!("method: per_page, batch_size: 2, sql: '{sql}'")).ok();
     assert_eq!(target.line("select * from t order by id"), "1|0 2|1 3|0");
 }
@@ -52,5 +61,10 @@ fn parallel_records_of_one_id_keep_their_order_and_run_once_through_a_crash() {
     let _worker = cluster.worker();
     cluster.ends(run, "succeeded");
     let steps = "select n, n - lag(n) over (partition by sku order by turn) as step from seen";
-    assert_eq!(cluster.db.line(&format!("select count(*), count(distinct n), min(step), max(step) from ({steps}) s")), "500|500|7|7");
+    assert_eq!(
+        cluster
+            .db
+            .line(&format!("select count(*), count(distinct n), min(step), max(step) from ({steps}) s")),
+        "500|500|7|7"
+    );
 }

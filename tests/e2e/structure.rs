@@ -12,15 +12,25 @@ fn columns_are_chosen_renamed_and_typed(target: Db) {
     source.run("create table t (id int primary key, name text, card text, price text); insert into t values (1, 'a', '4111', '1.50'), (2, 'b', '', '3')");
     let folder = Folder::new().with("IN", &source.url).with("OUT", &target.url);
     let run = |from: &str, step: &str, table: &str| {
-        let connections = "{ in: { url: '${IN}', views: { first: select * from t where id = 1 } }, out: '${OUT}' }";
+        let connections =
+            "{ in: { url: '${IN}', views: { first: select * from t where id = 1 } }, out: '${OUT}' }";
         let to = format!("{{ connection: out, table: {table}, mode: upsert, key: id, indexes: [[title]] }}");
         folder.run(&format!("connections: {connections}\njobs: {{ j: {{ steps: {{ s: {{ from: {{ connection: in, table: {from} }}, {step}, to: {to} }} }} }} }}"), "")
     };
     for _ in 0..2 {
         run("t", "exclude: card, rename: { name: title }, types: { price: 'decimal(5,2)' }", "a").ok();
     }
-    assert_eq!(target.line("select * from a where price < 2"), if target.is_postgres() || target.is_mariadb() { "1|a|1.50" } else { "1|a|1.5" });
-    let indexes = if target.is_postgres() { "select count(*) from pg_indexes where indexdef like '%(title)'" } else if target.is_mariadb() { "select count(*) from information_schema.statistics where table_schema = database() and column_name = 'title'" } else { "select count(*) from sqlite_schema where sql like '%(\"title\")'" };
+    assert_eq!(
+        target.line("select * from a where price < 2"),
+        if target.is_postgres() || target.is_mariadb() { "1|a|1.50" } else { "1|a|1.5" }
+    );
+    let indexes = if target.is_postgres() {
+        "select count(*) from pg_indexes where indexdef like '%(title)'"
+    } else if target.is_mariadb() {
+        "select count(*) from information_schema.statistics where table_schema = database() and column_name = 'title'"
+    } else {
+        "select count(*) from sqlite_schema where sql like '%(\"title\")'"
+    };
     assert_eq!(target.line(indexes), "1");
     run("first", "columns: { title: name, id: id }", "b").ok();
     assert_eq!(target.line("select * from b"), "a|1");
@@ -47,7 +57,9 @@ fn a_source_may_gain_and_lose_columns(target: Db) {
 #[test]
 fn a_widened_column_is_followed_and_a_narrowed_one_is_an_error() {
     let (source, target) = (Db::postgres(), Db::postgres());
-    source.run("create table t (id int primary key, v varchar(2), n smallint); insert into t values (1, 'ab', 1)");
+    source.run(
+        "create table t (id int primary key, v varchar(2), n smallint); insert into t values (1, 'ab', 1)",
+    );
     let load = || Folder::new().load(&source.url, &target.url, "--table t");
     load().ok();
     source.run("alter table t alter v type varchar(5), alter n type bigint; insert into t values (2, 'abcde', 5000000000)");

@@ -49,14 +49,19 @@ fn foreign_keys_order_the_tables_even_in_a_cycle(target: Db) {
 
 fn names_that_collide_get_a_number_that_stays(target: Db) {
     let source = Db::postgres();
-    let add = |schema: &str| source.run(&format!("create schema {schema}; create table {schema}.t (id text primary key); insert into {schema}.t values ('{schema}')"));
+    let add = |schema: &str| {
+        source.run(&format!("create schema {schema}; create table {schema}.t (id text primary key); insert into {schema}.t values ('{schema}')"))
+    };
     let load = || Folder::new().load(&source.url, &target.url, "--table *.t");
     add("eu");
     add("us");
     load().says(&["us.t goes to t_2"]);
     add("asia");
     load().ok();
-    assert_eq!(["t", "t_2", "t_3"].map(|table| target.line(&format!("select * from {table}"))), ["eu", "us", "asia"]);
+    assert_eq!(
+        ["t", "t_2", "t_3"].map(|table| target.line(&format!("select * from {table}"))),
+        ["eu", "us", "asia"]
+    );
 }
 
 fn discover_writes_a_job_that_runs(source: Db) {
@@ -96,7 +101,10 @@ jobs:
     cluster.db.run("insert into b values (2)");
     let run = cluster.ends(cluster.submit("all"), "succeeded");
     assert_eq!(run["tasks"].as_array().unwrap().len(), 4);
-    assert_eq!(["select n from erp_a", "select n from erp_b", "select * from other"].map(|sql| target.line(sql)), ["1", "1 2", "1"]);
+    assert_eq!(
+        ["select n from erp_a", "select n from erp_b", "select * from other"].map(|sql| target.line(sql)),
+        ["1", "1 2", "1"]
+    );
     cluster.call("watermarks").says(&["public.a", "public.b"]);
     cluster.call("connections list").says(&["db", "out"]);
     cluster.call("connections test db").ok();

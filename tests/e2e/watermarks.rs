@@ -11,7 +11,7 @@ struct Pair {
 
 impl Pair {
     fn new(source: Db, target: Db, setup: &str) -> Self {
-        source.run(setup);
+        source.run(&source.spelling(setup));
         Self { source, target, folder: Folder::new() }
     }
 
@@ -114,7 +114,7 @@ fn empty_and_failed_runs_leave_the_watermark(source: Db, target: Db) {
         target,
         &format!("{ONE_ROW}; insert into t values (2, '2026-02-05 10:00:00'), (3, '2026-03-05 10:00:00')"),
     );
-    pair.target.run("create table t (id int check (id < 9), at timestamp)");
+    pair.target.run(&pair.target.spelling("create table t (id int check (id < 9), at timestamp)"));
     let watermark = "watermark: at = 2026-03-05 10:00:00;";
     pair.load("--incremental at").says(&["3 written", watermark]);
     pair.load("--incremental at").says(&["0 written", watermark]);

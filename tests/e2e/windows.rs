@@ -12,9 +12,19 @@ for_each!({ mariadb: (Db::mariadb()), postgres: (Db::postgres()), sqlite: (Db::s
 });
 
 fn a_full_refresh_keeps_the_rows_of_every_step_that_feeds_a_table(db: Db) {
-    db.run("create table a (n int); create table b (n int); insert into a values (1); insert into b values (2)");
-    let step = |table| format!("from: {{ connection: db, table: {table}, incremental: n }}, to: {{ connection: db, table: t, mode: append }}");
-    let jobs = format!("connections: {{ db: '${{DB}}' }}\njobs: {{ j: {{ steps: {{ a: {{ {} }}, b: {{ after: a, {} }} }} }} }}", step("a"), step("b"));
+    db.run(
+        "create table a (n int); create table b (n int); insert into a values (1); insert into b values (2)",
+    );
+    let step = |table| {
+        format!(
+            "from: {{ connection: db, table: {table}, incremental: n }}, to: {{ connection: db, table: t, mode: append }}"
+        )
+    };
+    let jobs = format!(
+        "connections: {{ db: '${{DB}}' }}\njobs: {{ j: {{ steps: {{ a: {{ {} }}, b: {{ after: a, {} }} }} }} }}",
+        step("a"),
+        step("b")
+    );
     for flags in ["", "--full-refresh", ""] {
         Folder::new().with("DB", &db.url).run(&jobs, flags).ok();
         assert_eq!(db.line("select n from t order by n"), "1 2", "{flags}");
@@ -23,7 +33,11 @@ fn a_full_refresh_keeps_the_rows_of_every_step_that_feeds_a_table(db: Db) {
 
 fn a_full_refresh_replaces_an_appended_table_that_has_a_primary_key(db: Db) {
     db.run("create table a (n int primary key); create table t (n int primary key); insert into a values (1), (2)");
-    let load = |flags: &str| Folder::new().load(&db.url, &db.url, &format!("--table a --to-table t --mode append --incremental n {flags}")).ok();
+    let load = |flags: &str| {
+        Folder::new()
+            .load(&db.url, &db.url, &format!("--table a --to-table t --mode append --incremental n {flags}"))
+            .ok()
+    };
     load("");
     db.run("delete from a where n = 1");
     load("--full-refresh");
@@ -51,7 +65,10 @@ fn a_target_that_was_made_anew_with_other_rows_is_loaded_again(target: Db) {
 
 fn a_count_of_seconds_in_the_future_hides_nothing(source: Db) {
     let (target, now) = (Db::sqlite(), chrono::Utc::now().timestamp());
-    source.run(&format!("create table t (id int, updated_at bigint); insert into t values (1, {}), (2, 4102444800)", now - 60));
+    source.run(&format!(
+        "create table t (id int, updated_at bigint); insert into t values (1, {}), (2, 4102444800)",
+        now - 60
+    ));
     let load = || Folder::new().load(&source.url, &target.url, "--table t --incremental updated_at").ok();
     load();
     source.run(&format!("insert into t values (3, {})", now + 60));
@@ -78,9 +95,14 @@ fn a_source_that_was_made_anew_is_read_from_its_start() {
 #[test]
 fn a_change_of_the_servers_time_zone_doubles_nothing() {
     let (source, target) = (Db::postgres(), Db::postgres());
-    source.run("create table t (n int, during tstzrange); insert into t values (1, '[2026-01-01, 2026-01-02)')");
+    source.run(
+        "create table t (n int, during tstzrange); insert into t values (1, '[2026-01-01, 2026-01-02)')",
+    );
     for zone in ["Asia/Tokyo", "America/Lima"] {
-        source.run(&format!("alter database {} set timezone = '{zone}'", source.line("select current_database()")));
+        source.run(&format!(
+            "alter database {} set timezone = '{zone}'",
+            source.line("select current_database()")
+        ));
         Folder::new().load(&source.url, &target.url, "--table t --incremental n").ok();
     }
     assert_eq!(target.line("select n from t"), "1");

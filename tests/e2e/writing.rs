@@ -97,7 +97,7 @@ fn replace_from_an_empty_source_is_refused(target: Db) {
 
 fn replace_keeps_the_children_and_other_columns_of_surviving_rows(target: Db) {
     target.run(
-        "create table t (id int primary key, v text, own text); create table child (parent int references t on delete cascade);
+        "create table t (id int primary key, v text, own text); create table child (parent int references t (id) on delete cascade);
          create view seen as select v from t; insert into t values (1, 'a', 'mine'), (2, 'b', 'mine'); insert into child values (1), (2)",
     );
     load(&target, "id,v\n1,new\n", "--mode replace").says(&["1 written; 1 removed"]);
@@ -124,7 +124,8 @@ fn a_table_is_not_loaded_onto_itself(db: Db) {
 
 fn a_column_with_no_place_is_named(target: Db) {
     target.run("create table t (id int, name text)");
-    load(&target, "id,nmae\n1,a\n", "--set to.schema_changes=fail").fails(&["no column for \"nmae\"", "`name`"]);
+    load(&target, "id,nmae\n1,a\n", "--set to.schema_changes=fail")
+        .fails(&["no column for \"nmae\"", "`name`"]);
 }
 
 fn state_of_a_later_format_is_refused(target: Db) {

@@ -131,7 +131,7 @@ impl Queue for RabbitQueue {
                     .await?
                     .await
             };
-            let confirmations = try_join_all(tasks.iter().map(|task| send(task))).await?;
+            let confirmations = try_join_all(tasks.iter().map(send)).await?;
             let taken =
                 confirmations.iter().all(|confirmation| matches!(confirmation, Confirmation::Ack(None)));
             if taken { Ok(()) } else { Err("it did not take a message".into()) }

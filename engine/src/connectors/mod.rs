@@ -81,7 +81,9 @@ impl Connectors {
             (Location::Postgres(url), Some(selection), _) => {
                 Box::new(postgres::Reader::open(&self.postgres, url, selection, attempt).await?)
             }
-            (Location::MySql(url), Some(selection), _) => Box::new(mysql::Reader::open(url, selection, attempt).await?),
+            (Location::MySql(url), Some(selection), _) => {
+                Box::new(mysql::Reader::open(url, selection, attempt).await?)
+            }
             (Location::Sqlite(path), Some(selection), _) => {
                 Box::new(sqlite::Reader::open(path, selection, attempt).await?)
             }
@@ -102,7 +104,9 @@ impl Connectors {
         let to = step.to.as_ref().ok_or_else(|| Error::internal("an import has no `to`"))?;
         let at = Endpoint::of(spec, &to.connection)?;
         Ok(match (&at.location, &to.file, &to.sql) {
-            (Location::Folder(root), Some(_), _) => Box::new(folder::Folder::open(root, step, is_job(spec), attempt.clone())?),
+            (Location::Folder(root), Some(_), _) => {
+                Box::new(folder::Folder::open(root, step, is_job(spec), attempt.clone())?)
+            }
             (_, Some(_), _) => return Err(at.is_not("a folder")),
             (_, None, Some(_)) => {
                 Box::new(Records::new(self.database(&at, attempt).await?, to.clone(), spec.context.clone()))

@@ -41,6 +41,7 @@ impl Database {
         for merge in &merges {
             merge.prepare_join().await?;
             if defines_first {
+                merge.named(merge.check_values()).await?;
                 merge.named(merge.define()).await?;
                 merge.named(merge.index()).await?;
             }
@@ -123,7 +124,9 @@ impl Database {
         if !target.exists || deletes || (advance.is_some() && !has_rows && counts.read > 0) {
             self.forget_watermarks(&target.key, advance.as_ref().map(|advance| advance.key.as_str())).await?;
         }
-        merge.check_values().await?;
+        if self.dialect().has_transactional_ddl() {
+            merge.check_values().await?;
+        }
         counts.superseded = merge.deduplicate().await?;
         if let Some(advance) = advance {
             self.swap_watermark(advance, &target.key).await?;

@@ -100,6 +100,11 @@ pub trait Dialect: Send + Sync {
         format!("cast({value} as varchar(4000))")
     }
 
+    /// A condition that holds where `column` has the value whose text form is both `$1` and `$2`.
+    fn is_spelt(&self, column: &Column) -> String {
+        format!("{} = $1 or {} = $2", quote(&column.name), self.text(&quote(&column.name)))
+    }
+
     /// Inserts a row of `table` unless one has its `name`, which is `$1`.
     fn insert_if_absent(&self, table: &str, columns: &str, values: &str) -> String {
         format!(

@@ -25,7 +25,7 @@ pub use state::{SpentMarks, check_age, oldest_task};
 
 use crate::attempt::Attempt;
 use crate::batch::Encoding;
-use crate::column::Column;
+use crate::column::{self, Column};
 use crate::destination::{Destination, ForeignKey, Load, Planned, Target, Writer};
 use crate::error::{Error, Result};
 use crate::incremental::{Advance, Watermark};
@@ -115,12 +115,10 @@ impl Destination for Database {
     }
 
     async fn holds(&self, target: &Target, column: &str, value: &str) -> Result<bool> {
-        let (column, dialect) = (quote(column), self.dialect());
-        let sql = format!(
-            "select 1 as found from {} where {column} = $1 or {} = $2 order by 1",
-            target.sql(),
-            dialect.text(&column)
-        );
+        let (column, dialect) =
+            (&target.columns[column::require(&target.columns, column, &target.name)?], self.dialect());
+        let sql =
+            format!("select 1 as found from {} where {} order by 1", target.sql(), dialect.is_spelt(column));
         Ok(!self.session.query(&dialect.first(&sql, 1), &[value, value]).await?.is_empty())
     }
 

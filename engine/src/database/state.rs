@@ -53,7 +53,10 @@ pub fn oldest_task() -> Uuid {
 pub fn check_age(attempt: &Attempt) -> Result<()> {
     let born = attempt.task.get_timestamp().map_or(0, |time| time.to_unix().0);
     if (SystemTime::UNIX_EPOCH + Duration::from_secs(born)).elapsed().is_ok_and(|age| age > TASK_LIFE) {
-        return Err(Error::new(ErrorKind::Refused, "this task began over 29 days ago, and its mark may have been pruned"));
+        return Err(Error::new(
+            ErrorKind::Refused,
+            "this task began over 29 days ago, and its mark may have been pruned",
+        ));
     }
     Ok(())
 }

@@ -175,6 +175,12 @@ impl Plan {
                 destination.column_for(&wanted, Some(&self.target.columns[existing]), indexed)?
             }
         };
+        // A size that was asked for is kept to, also where the target's own type has none.
+        if let (Some(kind @ Kind::Text(_)), Kind::Text(None))
+        | (Some(kind @ Kind::Decimal(_)), Kind::Decimal(None)) = (mapped.kind, planned.column.kind)
+        {
+            planned.column.kind = kind;
+        }
         planned.guessed &= wanted.kind == source.kind && mapped.kind.is_none();
         if mapped.existing.is_none() && self.target.has_columns() {
             self.add_to_target(planned.column.clone());

@@ -32,19 +32,24 @@ impl Db {
         Self::at(&server.url(&name))
     }
 
+    /// With an account that sees no other database, and no other's transactions.
     pub fn mariadb() -> Self {
         let name = unique("test");
-        Self::at(mariadb()).run(&format!("create database {name}"));
-        Self::at(&format!("{}/{name}", mariadb()))
+        Self::at(mariadb()).run(&format!(
+            "create database {name}; create user {name}@localhost; grant all on {name}.* to {name}@localhost"
+        ));
+        Self::at(&format!("{}/{name}", mariadb().replace("root", &name)))
     }
 
     /// Another connection to a server's database.
     pub fn at(url: &str) -> Self {
         if url.starts_with("mysql:") {
             let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-            let conn = runtime.block_on(mysql_async::Conn::from_url(format!("{url}?prefer_socket=false"))).unwrap();
-            let db = Self { url: url.to_owned(), connection: Connection::MariaDb(conn.into(), runtime.into()) };
-            db.run("set names utf8mb4, sql_mode = 'ANSI_QUOTES,PIPES_AS_CONCAT', time_zone = '+00:00'");
+            let conn =
+                runtime.block_on(mysql_async::Conn::from_url(format!("{url}?prefer_socket=false"))).unwrap();
+            let db =
+                Self { url: url.to_owned(), connection: Connection::MariaDb(conn.into(), runtime.into()) };
+            db.run("set names utf8mb4, max_recursive_iterations = 1000000, sql_mode = 'ANSI_QUOTES,PIPES_AS_CONCAT', time_zone = '+00:00'");
             return db;
         }
         Self {
@@ -69,11 +74,18 @@ impl Db {
         matches!(self.connection, Connection::MariaDb(..))
     }
 
+    /// Standard SQL as this database means it: MariaDB's `timestamp` has a zone.
+    pub fn spelling(&self, sql: &str) -> String {
+        if self.is_mariadb() { sql.replace(" timestamp", " datetime(6)") } else { sql.to_owned() }
+    }
+
     #[track_caller]
     pub fn run(&self, sql: &str) {
         match &self.connection {
             Connection::Postgres(client) => client.borrow_mut().batch_execute(sql).unwrap(),
-            Connection::MariaDb(conn, runtime) => runtime.block_on(conn.borrow_mut().query_drop(sql)).unwrap(),
+            Connection::MariaDb(conn, runtime) => {
+                runtime.block_on(conn.borrow_mut().query_drop(sql)).unwrap()
+            }
             Connection::Sqlite(connection, _) => connection.execute_batch(sql).unwrap(),
         }
     }
@@ -96,7 +108,8 @@ impl Db {
                     mysql_async::Value::Bytes(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
                     _ => "~".to_owned(),
                 };
-                let line = |row: mysql_async::Row| row.unwrap().into_iter().map(text).collect::<Vec<_>>().join("|");
+                let line =
+                    |row: mysql_async::Row| row.unwrap().into_iter().map(text).collect::<Vec<_>>().join("|");
                 runtime.block_on(conn.borrow_mut().query_map(sql, line)).unwrap()
             }
             Connection::Sqlite(connection, _) => {

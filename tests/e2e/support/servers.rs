@@ -130,7 +130,15 @@ pub fn mariadb() -> &'static str {
     static SHARED: LazyLock<(String, Tethered, Arc<Home>)> = LazyLock::new(|| {
         let (home, port) = (Home::new(), free_port());
         let (folder, number) = (home.path.join("mariadb").display().to_string(), port.to_string());
-        let args = ["mariadb", &folder, &number, "--innodb-flush-log-at-trx-commit=0", "--debug-no-sync", "--sql-mode=", "--default-time-zone=+03:00"];
+        let args = [
+            "mariadb",
+            &folder,
+            &number,
+            "--innodb-flush-log-at-trx-commit=0",
+            "--debug-no-sync",
+            "--sql-mode=",
+            "--default-time-zone=+03:00",
+        ];
         let mut server = home.start(&args.map(String::from));
         home.await_server(&mut server, || TcpStream::connect(("127.0.0.1", port)).is_ok());
         (format!("mysql://root@127.0.0.1:{port}"), server, home)

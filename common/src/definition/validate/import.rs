@@ -14,7 +14,7 @@ impl Check<'_> {
         self.source(from);
         self.destination(to, step.has_tables());
         self.mode(to, from, ad_hoc);
-        if !step.columns.is_empty() && !(step.exclude.is_empty() && step.rename.is_empty()) {
+        if !step.columns.is_empty() && step.exclude.len() + step.rename.len() > 0 {
             self.refuse(
                 &["columns"],
                 "`columns` lists every column, so it takes no `exclude` or `rename` beside it",

@@ -38,7 +38,11 @@ impl Sieve {
 
     pub fn pass(&mut self, rows: &Rows) -> io::Result<BooleanArray> {
         let extras = &rows.columns[self.extras.clone()];
-        let (positions, hashes, earlier) = (extras[0].as_primitive::<Int64Type>(), extras[1].as_binary::<i32>(), extras[extras.len() - 1].as_binary::<i32>());
+        let (positions, hashes, earlier) = (
+            extras[0].as_primitive::<Int64Type>(),
+            extras[1].as_binary::<i32>(),
+            extras[extras.len() - 1].as_binary::<i32>(),
+        );
         let mut is_new = Vec::with_capacity(hashes.len());
         for (row, position) in positions.iter().enumerate() {
             self.seen.write_all(hashes.value(row))?;

@@ -63,7 +63,11 @@ pub struct Log {
 
 impl Log {
     pub fn new(root: &Path, file: &str) -> Self {
-        Self { root: root.to_owned(), folder: root.join(format!("_tideload/{:016x}", xxh3_64(file.as_bytes()))), file: file.to_owned() }
+        Self {
+            root: root.to_owned(),
+            folder: root.join(format!("_tideload/{:016x}", xxh3_64(file.as_bytes()))),
+            file: file.to_owned(),
+        }
     }
 
     pub fn exists(&self) -> bool {
@@ -99,7 +103,11 @@ impl Log {
             let Some(number) = self.numbers()?.max() else { return Ok((0, Manifest::default())) };
             let Some(mut manifest) = read::<Manifest>(&self.manifest(number))? else { continue };
             if manifest.format != FORMAT {
-                let message = format!("{} has format {}, and this release reads format {FORMAT}", self.folder.display(), manifest.format);
+                let message = format!(
+                    "{} has format {}, and this release reads format {FORMAT}",
+                    self.folder.display(),
+                    manifest.format
+                );
                 return Err(Error::new(ErrorKind::Refused, message).help("upgrade Tideload"));
             }
             manifest.commit.take().iter().try_for_each(|commit| self.finish(commit))?;
@@ -138,7 +146,9 @@ impl Log {
 
     pub fn prune(&self) -> Result<()> {
         let last = self.numbers()?.max().unwrap_or(0);
-        self.numbers()?.filter(|number| number + KEPT <= last).try_for_each(|number| remove(&self.manifest(number)))?;
+        self.numbers()?
+            .filter(|number| number + KEPT <= last)
+            .try_for_each(|number| remove(&self.manifest(number)))?;
         if last % 64 == 0 {
             sweep(&self.folder.join("marks"), "")?;
         }
@@ -150,7 +160,10 @@ impl Log {
 pub fn sweep(folder: &Path, prefix: &str) -> Result<()> {
     let oldest = oldest_task();
     let task = |name: &str| Uuid::try_parse(name.strip_prefix(prefix)?.get(..32)?).ok();
-    list(folder)?.iter().filter(|name| task(name).is_some_and(|task| task < oldest)).try_for_each(|name| remove(&folder.join(name)))
+    list(folder)?
+        .iter()
+        .filter(|name| task(name).is_some_and(|task| task < oldest))
+        .try_for_each(|name| remove(&folder.join(name)))
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
@@ -164,7 +177,10 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 /// Makes the file whole, unless it exists.
 fn create(path: &Path, body: &impl Serialize) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
-    let (draft, bytes) = (folder.join(format!("{}.draft", Uuid::now_v7().simple())), serde_json::to_vec(body).map_err(Error::internal)?);
+    let (draft, bytes) = (
+        folder.join(format!("{}.draft", Uuid::now_v7().simple())),
+        serde_json::to_vec(body).map_err(Error::internal)?,
+    );
     let link = || {
         fs::create_dir_all(folder)?;
         let mut file = fs::File::create_new(&draft)?;

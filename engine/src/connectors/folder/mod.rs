@@ -47,7 +47,9 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| {
         let kind = match error.kind() {
             io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => ErrorKind::Refused,
-            io::ErrorKind::NotADirectory | io::ErrorKind::IsADirectory | io::ErrorKind::InvalidFilename => ErrorKind::Definition,
+            io::ErrorKind::NotADirectory | io::ErrorKind::IsADirectory | io::ErrorKind::InvalidFilename => {
+                ErrorKind::Definition
+            }
             _ => ErrorKind::Unavailable,
         };
         Error::new(kind, format!("cannot write {}: {error}", path.display()))
@@ -56,7 +58,9 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
 
 /// For what another attempt may have done already.
 fn unless_gone(result: io::Result<()>, path: &Path) -> Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(failed(path)(error)) })
+    result.or_else(
+        |error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(failed(path)(error)) },
+    )
 }
 
 fn remove(path: &Path) -> Result<()> {
@@ -67,7 +71,9 @@ fn remove(path: &Path) -> Result<()> {
 fn list(folder: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
     let read = fs::read_dir(folder).and_then(|mut entries| {
-        entries.try_for_each(|entry| entry.map(|entry| names.push(entry.file_name().to_string_lossy().into_owned())))
+        entries.try_for_each(|entry| {
+            entry.map(|entry| names.push(entry.file_name().to_string_lossy().into_owned()))
+        })
     });
     unless_gone(read, folder).map(|()| names)
 }
@@ -90,15 +96,32 @@ impl Folder {
         let (to, incremental) = (step.to.clone().unwrap_or_default(), step.incremental().cloned());
         let pattern = FileName::new(to.file.as_deref().unwrap_or_default())?;
         let log = Log::new(root, &pattern.whole());
-        let has_manifest = to.mode == Some(Mode::Append) || incremental.is_some() || (is_job && to.mode.is_none()) || log.exists();
+        let has_manifest = to.mode == Some(Mode::Append)
+            || incremental.is_some()
+            || (is_job && to.mode.is_none())
+            || log.exists();
         let format = pattern.format(&to)?;
-        Ok(Self { root: root.to_owned(), to, pattern, format, incremental, log, has_manifest, attempt, written: Written::default() })
+        Ok(Self {
+            root: root.to_owned(),
+            to,
+            pattern,
+            format,
+            incremental,
+            log,
+            has_manifest,
+            attempt,
+            written: Written::default(),
+        })
     }
 
     /// Where the task's attempt `number` writes.
     fn staged(&self, number: u32) -> PathBuf {
         let tag = self.attempt.tag_of(number);
-        if self.has_manifest { self.log.staged(&tag) } else { self.root.join(format!(".tideload-{tag}.part")) }
+        if self.has_manifest {
+            self.log.staged(&tag)
+        } else {
+            self.root.join(format!(".tideload-{tag}.part"))
+        }
     }
 
     fn commit_plainly(&self, load: &Load, name: &FileName) -> Result<()> {
@@ -113,9 +136,17 @@ impl Folder {
     }
 
     /// The manifest that follows `current` if this load commits.
-    fn next(&self, mut current: Manifest, load: &Load, name: &FileName, mut outcome: Outcome) -> Result<Manifest> {
+    fn next(
+        &self,
+        mut current: Manifest,
+        load: &Load,
+        name: &FileName,
+        mut outcome: Outcome,
+    ) -> Result<Manifest> {
         let Load { plan, advance, refresh, .. } = load;
-        if current.fences.get(&self.attempt.task) > Some(&self.attempt.number) || !self.staged(self.attempt.number).exists() {
+        if current.fences.get(&self.attempt.task) > Some(&self.attempt.number)
+            || !self.staged(self.attempt.number).exists()
+        {
             return Err(self.attempt.overtaken());
         }
         if let Some(advance) = advance
@@ -130,14 +161,20 @@ impl Folder {
         }
         let mut removes = Vec::new();
         if plan.mode == Mode::Replace {
-            (removes, current.watermarks, current.ledgers) = (name.existing(&self.root)?, Default::default(), Default::default());
-            removes.retain(|other| name.number_of(other).is_some_and(|number| number <= current.files) || (plan.appends && *other == name.whole()));
+            (removes, current.watermarks, current.ledgers) =
+                (name.existing(&self.root)?, Default::default(), Default::default());
+            removes.retain(|other| {
+                name.number_of(other).is_some_and(|number| number <= current.files)
+                    || (plan.appends && *other == name.whole())
+            });
         }
         if let Some(advance) = advance {
             let earlier = advance.stored_ledger.and_then(|ledger| current.ledgers.remove(&ledger));
             if let Some((ledger, sieve)) = advance.ledger.zip(self.written.lock().sieve.as_mut()) {
                 let kept = earlier.filter(|_| advance.earlier_ledger == Some(ledger)).unwrap_or_default();
-                current.ledgers.insert(ledger, sieve.next(kept, advance.watermark.bound).map_err(failed(&self.root))?);
+                current
+                    .ledgers
+                    .insert(ledger, sieve.next(kept, advance.watermark.bound).map_err(failed(&self.root))?);
             }
             current.watermarks.insert(advance.key.clone(), (advance.watermark.clone(), advance.next_version));
         }
@@ -145,13 +182,16 @@ impl Folder {
             Some(name.whole())
         } else if outcome.counts.written > 0 || plan.mode == Mode::Replace {
             // A file that someone else has put there keeps its name.
-            current.files = (current.files + 1..).find(|&number| !self.root.join(name.numbered(number)).exists()).unwrap_or_default();
+            current.files = (current.files + 1..)
+                .find(|&number| !self.root.join(name.numbered(number)).exists())
+                .unwrap_or_default();
             outcome.notes.push(format!("wrote {}", name.numbered(current.files)));
             Some(name.numbered(current.files))
         } else {
             None
         };
-        current.commit = Some(Commit { task: self.attempt.task, tag: self.attempt.tag(), file, removes, outcome });
+        current.commit =
+            Some(Commit { task: self.attempt.task, tag: self.attempt.tag(), file, removes, outcome });
         Ok(current)
     }
 
@@ -194,7 +234,9 @@ impl Destination for Folder {
             let task = self.attempt.task;
             if self.has_manifest {
                 check_age(&self.attempt)?;
-                self.log.advance(|mut current| Ok((current.fences.insert(task, fence) < Some(fence)).then_some(current)))?;
+                self.log.advance(|mut current| {
+                    Ok((current.fences.insert(task, fence) < Some(fence)).then_some(current))
+                })?;
             }
             // Without its file an attempt has nothing to publish.
             (1..fence).try_for_each(|number| remove(&self.staged(number)))?;
@@ -208,8 +250,14 @@ impl Destination for Folder {
         let appends = self.to.mode == Some(Mode::Append) || self.incremental.is_some();
         let path = root.join(if appends { name.numbered(1) } else { name.whole() });
         // Files that have been delivered may be taken away, so it is the manifest that says whether there were any.
-        let exists = root.join(name.whole()).exists() || (appends && block_in_place(|| self.log.read())?.files > 0);
-        Ok(Target { key: self.pattern.whole(), exists, identity: Some(path.display().to_string()), ..Target::named(None, name.whole(), name.whole()) })
+        let exists =
+            root.join(name.whole()).exists() || (appends && block_in_place(|| self.log.read())?.files > 0);
+        Ok(Target {
+            key: self.pattern.whole(),
+            exists,
+            identity: Some(path.display().to_string()),
+            ..Target::named(None, name.whole(), name.whole())
+        })
     }
 
     async fn is_empty(&self, target: &Target) -> Result<bool> {
@@ -225,7 +273,10 @@ impl Destination for Folder {
     }
 
     async fn remember(&self, key: &str, body: &str) -> Result<()> {
-        let add = |mut current: Manifest| Ok((current.memos.insert(key.to_owned(), body.to_owned()).as_deref() != Some(body)).then_some(current));
+        let add = |mut current: Manifest| {
+            Ok((current.memos.insert(key.to_owned(), body.to_owned()).as_deref() != Some(body))
+                .then_some(current))
+        };
         block_in_place(|| self.log.advance(add))
     }
 
@@ -247,26 +298,40 @@ impl Destination for Folder {
         Ok(Planned { guessed: kind == source.kind, column: Column { kind, ..source.clone() } })
     }
 
-    async fn stage(&mut self, plan: &Plan, advance: Option<&Advance>, _writers: usize) -> Result<Vec<Box<dyn Writer>>> {
+    async fn stage(
+        &mut self,
+        plan: &Plan,
+        advance: Option<&Advance>,
+        _writers: usize,
+    ) -> Result<Vec<Box<dyn Writer>>> {
         let has_start = self.incremental.as_ref().is_some_and(|incremental| incremental.start.is_some());
-        if advance.is_some_and(|advance| advance.is_first) && plan.mode == Mode::Append && !has_start && self.root.join(&plan.target.table).exists() {
+        if advance.is_some_and(|advance| advance.is_first)
+            && plan.mode == Mode::Append
+            && !has_start
+            && self.root.join(&plan.target.table).exists()
+        {
             return Err(Error::definition(format!("{} exists, and this load has no watermark to say which rows it holds", plan.target.name))
                 .help("run it once with --full-refresh, which replaces the file, or set `incremental.start` past the rows that it has"));
         }
         block_in_place(|| {
             let path = self.staged(self.attempt.number);
             let folder = path.parent().unwrap_or(&path);
-            let file = fs::create_dir_all(folder).and_then(|()| File::create(&path)).map_err(failed(folder))?;
+            let file =
+                fs::create_dir_all(folder).and_then(|()| File::create(&path)).map_err(failed(folder))?;
             let mut sieve = None;
             if let Some(advance) = advance.filter(|advance| advance.ledger.is_some()) {
                 let earlier = advance.earlier_ledger.filter(|_| plan.mode == Mode::Append);
-                let known = earlier.map(|ledger| self.log.read().map(|mut current| current.ledgers.remove(&ledger))).transpose()?.flatten();
+                let known = earlier
+                    .map(|ledger| self.log.read().map(|mut current| current.ledgers.remove(&ledger)))
+                    .transpose()?
+                    .flatten();
                 sieve = Some(Sieve::new(known.unwrap_or_default(), plan, folder).map_err(failed(folder))?);
             }
             self.written = Written::default();
             self.written.lock().sieve = sieve;
             let encoder = self.pattern.encoder(file, plan.written(), &self.to)?;
-            Ok(vec![Box::new(FileWriter::new(encoder, self.written.clone(), &plan.target.name)) as Box<dyn Writer>])
+            Ok(vec![Box::new(FileWriter::new(encoder, self.written.clone(), &plan.target.name))
+                as Box<dyn Writer>])
         })
     }
 

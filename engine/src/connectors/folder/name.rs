@@ -27,9 +27,16 @@ impl FileName {
         };
         let mut stem = match parts.map(part).collect::<Option<Vec<_>>>() {
             Some(parts) if !parts.is_empty() && !name.ends_with('/') => parts.join("/"),
-            _ => return Err(Error::definition(format!("{name:?} is not the name of a file inside the connection's folder"))),
+            _ => {
+                return Err(Error::definition(format!(
+                    "{name:?} is not the name of a file inside the connection's folder"
+                )));
+            }
         };
-        let mut split_off = |is_it: fn(&str) -> bool| match stem.rfind('.').filter(|&dot| dot > 0 && is_it(&stem[dot + 1..].to_lowercase())) {
+        let mut split_off = |is_it: fn(&str) -> bool| match stem
+            .rfind('.')
+            .filter(|&dot| dot > 0 && is_it(&stem[dot + 1..].to_lowercase()))
+        {
             Some(dot) => stem.split_off(dot),
             None => String::new(),
         };
@@ -64,14 +71,21 @@ impl FileName {
             (Some(format), _) => Ok(format),
             (None, ".jsonl" | ".ndjson") => Ok(Format::Jsonl),
             (None, ".parquet") => Ok(Format::Parquet),
-            (None, other @ (".json" | ".xlsx" | ".xls" | ".xml" | ".avro" | ".orc" | ".zip" | ".bz2" | ".xz")) => {
-                Err(Error::definition(format!("{other} files cannot be written")).help("name it .csv, .jsonl or .parquet, or set `to.format`"))
-            }
+            (
+                None,
+                other @ (".json" | ".xlsx" | ".xls" | ".xml" | ".avro" | ".orc" | ".zip" | ".bz2" | ".xz"),
+            ) => Err(Error::definition(format!("{other} files cannot be written"))
+                .help("name it .csv, .jsonl or .parquet, or set `to.format`")),
             (None, _) => Ok(Format::Csv),
         }
     }
 
-    pub fn encoder(&self, file: File, columns: &[Column], to: &definition::Destination) -> Result<Box<dyn Encoder>> {
+    pub fn encoder(
+        &self,
+        file: File,
+        columns: &[Column],
+        to: &definition::Destination,
+    ) -> Result<Box<dyn Encoder>> {
         let compression = to.compression.or(match self.packing.to_lowercase().as_str() {
             ".gz" => Some(Compression::Gzip),
             ".zst" => Some(Compression::Zstd),
@@ -81,7 +95,13 @@ impl FileName {
         match self.format(to)? {
             Format::Parquet => parquet::encoder(file, columns, compression),
             Format::Jsonl => text::json_lines(file, columns, compression),
-            Format::Csv => text::delimited(file, columns, compression, [to.delimiter.unwrap_or(usual), to.quote.unwrap_or('"')], to.header != Some(false)),
+            Format::Csv => text::delimited(
+                file,
+                columns,
+                compression,
+                [to.delimiter.unwrap_or(usual), to.quote.unwrap_or('"')],
+                to.header != Some(false),
+            ),
         }
     }
 }

@@ -49,7 +49,9 @@ fn type_of(kind: Kind) -> DataType {
         Kind::Integer(_) => DataType::Int64,
         Kind::Real => DataType::Float32,
         Kind::Double => DataType::Float64,
-        Kind::Decimal(Some((precision @ ..=38, scale @ 0..))) if scale as u16 <= precision => DataType::Decimal128(precision as u8, scale as i8),
+        Kind::Decimal(Some((precision @ ..=38, scale @ 0..))) if scale as u16 <= precision => {
+            DataType::Decimal128(precision as u8, scale as i8)
+        }
         Kind::Decimal(_) | Kind::Text(_) | Kind::Other => DataType::Utf8,
         Kind::Bytes | Kind::Any => DataType::Binary,
         Kind::Date => DataType::Date32,
@@ -63,23 +65,46 @@ fn type_of(kind: Kind) -> DataType {
 fn unscaled(text: &str, scale: i8) -> Option<i128> {
     let unsigned = text.trim_start_matches('-');
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let mut digits = whole.bytes().chain(fraction.bytes().chain(std::iter::repeat(b'0')).take(scale as usize));
-    let units = digits.try_fold(0, |units, digit| digit.is_ascii_digit().then(|| units * 10 + i128::from(digit - b'0')))?;
+    let mut digits =
+        whole.bytes().chain(fraction.bytes().chain(std::iter::repeat(b'0')).take(scale as usize));
+    let units = digits
+        .try_fold(0, |units, digit| digit.is_ascii_digit().then(|| units * 10 + i128::from(digit - b'0')))?;
     Some(if unsigned.len() < text.len() { -units } else { units })
 }
 
 fn convert(array: &ArrayRef, field: &Field, rows: &Rows) -> Result<ArrayRef> {
     Ok(match *field.data_type() {
-        DataType::Int16 => Arc::new(array.as_primitive::<Int64Type>().unary::<_, Int16Type>(|value| value as i16)),
-        DataType::Int32 => Arc::new(array.as_primitive::<Int64Type>().unary::<_, Int32Type>(|value| value as i32)),
-        DataType::Timestamp(_, ref zone) => Arc::new(array.as_primitive::<TimestampMicrosecondType>().clone().with_timezone_opt(zone.clone())),
+        DataType::Int16 => {
+            Arc::new(array.as_primitive::<Int64Type>().unary::<_, Int16Type>(|value| value as i16))
+        }
+        DataType::Int32 => {
+            Arc::new(array.as_primitive::<Int64Type>().unary::<_, Int32Type>(|value| value as i32))
+        }
+        DataType::Timestamp(_, ref zone) => {
+            Arc::new(array.as_primitive::<TimestampMicrosecondType>().clone().with_timezone_opt(zone.clone()))
+        }
         DataType::Decimal128(precision, scale) => {
             let units = |(text, &place): (Option<&str>, &i64)| {
-                let misfit = |text| Error::bad_row(format!("{} is not a decimal that Parquet holds", Value::Text(text).shown())).at(place).in_column(field.name());
+                let misfit = |text| {
+                    Error::bad_row(format!(
+                        "{} is not a decimal that Parquet holds",
+                        Value::Text(text).shown()
+                    ))
+                    .at(place)
+                    .in_column(field.name())
+                };
                 text.map_or(Ok(0), |text| unscaled(text, scale).ok_or_else(|| misfit(text)))
             };
-            let units = array.as_string::<i32>().iter().zip(rows.places.values()).map(units).collect::<Result<Vec<_>>>()?;
-            Arc::new(PrimitiveArray::<Decimal128Type>::new(units.into(), array.nulls().cloned()).with_precision_and_scale(precision, scale)?)
+            let units = array
+                .as_string::<i32>()
+                .iter()
+                .zip(rows.places.values())
+                .map(units)
+                .collect::<Result<Vec<_>>>()?;
+            Arc::new(
+                PrimitiveArray::<Decimal128Type>::new(units.into(), array.nulls().cloned())
+                    .with_precision_and_scale(precision, scale)?,
+            )
         }
         _ => array.clone(),
     })
@@ -87,8 +112,12 @@ fn convert(array: &ArrayRef, field: &Field, rows: &Rows) -> Result<ArrayRef> {
 
 impl Encoder for Parquet {
     fn encode(&mut self, rows: &Rows) -> io::Result<Result<()>> {
-        let arrays = rows.columns.iter().zip(self.schema.fields()).map(|(array, field)| convert(array, field, rows));
-        match arrays.collect::<Result<_>>().and_then(|arrays| Ok(RecordBatch::try_new(self.schema.clone(), arrays)?)) {
+        let arrays =
+            rows.columns.iter().zip(self.schema.fields()).map(|(array, field)| convert(array, field, rows));
+        match arrays
+            .collect::<Result<_>>()
+            .and_then(|arrays| Ok(RecordBatch::try_new(self.schema.clone(), arrays)?))
+        {
             Ok(batch) => self.writer.write(&batch)?,
             Err(error) => return Ok(Err(error)),
         }

@@ -19,7 +19,10 @@ enum Sink {
 }
 
 enum Style {
-    Delimited { delimiter: char, quote: char },
+    Delimited {
+        delimiter: char,
+        quote: char,
+    },
     /// What comes before each column's value, and whether that is JSON already.
     Json(Vec<(String, bool)>),
 }
@@ -32,7 +35,13 @@ struct Lines {
     text: String,
 }
 
-pub fn delimited(file: File, columns: &[Column], compression: Option<Compression>, [delimiter, quote]: [char; 2], header: bool) -> Result<Box<dyn Encoder>> {
+pub fn delimited(
+    file: File,
+    columns: &[Column],
+    compression: Option<Compression>,
+    [delimiter, quote]: [char; 2],
+    header: bool,
+) -> Result<Box<dyn Encoder>> {
     let mut lines = Lines::new(file, columns, compression, Style::Delimited { delimiter, quote })?;
     if header {
         lines.style.line(&mut lines.text, columns.iter().map(|column| Value::Text(&column.name)));
@@ -40,21 +49,43 @@ pub fn delimited(file: File, columns: &[Column], compression: Option<Compression
     Ok(Box::new(lines))
 }
 
-pub fn json_lines(file: File, columns: &[Column], compression: Option<Compression>) -> Result<Box<dyn Encoder>> {
+pub fn json_lines(
+    file: File,
+    columns: &[Column],
+    compression: Option<Compression>,
+) -> Result<Box<dyn Encoder>> {
     let field = |(index, column): (usize, &Column)| {
-        let is_json = column.native_in("postgres").is_some_and(|native| ["json", "jsonb"].contains(&native.base.as_str()));
-        (format!("{}{}:", if index == 0 { '{' } else { ',' }, serde_json::Value::from(column.name.as_str())), is_json)
+        let is_json = column
+            .native_in("postgres")
+            .is_some_and(|native| ["json", "jsonb"].contains(&native.base.as_str()));
+        (
+            format!(
+                "{}{}:",
+                if index == 0 { '{' } else { ',' },
+                serde_json::Value::from(column.name.as_str())
+            ),
+            is_json,
+        )
     };
-    Ok(Box::new(Lines::new(file, columns, compression, Style::Json(columns.iter().enumerate().map(field).collect()))?))
+    Ok(Box::new(Lines::new(
+        file,
+        columns,
+        compression,
+        Style::Json(columns.iter().enumerate().map(field).collect()),
+    )?))
 }
 
 impl Lines {
     fn new(file: File, columns: &[Column], compression: Option<Compression>, style: Style) -> Result<Self> {
         let sink = match compression {
             None | Some(Compression::None) => Sink::Plain(file),
-            Some(Compression::Gzip) => Sink::Gzip(flate2::write::GzEncoder::new(file, flate2::Compression::default())),
+            Some(Compression::Gzip) => {
+                Sink::Gzip(flate2::write::GzEncoder::new(file, flate2::Compression::default()))
+            }
             Some(Compression::Zstd) => Sink::Zstd(zstd::Encoder::new(file, 0).map_err(Error::internal)?),
-            Some(Compression::Snappy) => return Err(Error::definition("`snappy` is only for Parquet").help("use gzip or zstd")),
+            Some(Compression::Snappy) => {
+                return Err(Error::definition("`snappy` is only for Parquet").help("use gzip or zstd"));
+            }
         };
         Ok(Self { sink, style, columns: columns.to_vec(), text: String::new() })
     }
@@ -90,7 +121,10 @@ impl Style {
                     push(text, value);
                     // NULL is nothing at all, so empty text is a pair of quotes.
                     let field = &text[start..];
-                    if value == Value::Text("") || field.contains([delimiter, quote, '\n', '\r']) || field.trim().len() < field.len() {
+                    if value == Value::Text("")
+                        || field.contains([delimiter, quote, '\n', '\r'])
+                        || field.trim().len() < field.len()
+                    {
                         let doubled = text.split_off(start).replace(quote, &format!("{quote}{quote}"));
                         text.push(quote);
                         text.push_str(&doubled);
@@ -106,7 +140,9 @@ impl Style {
                         Value::Boolean(_) | Value::Integer(_) => push(text, value),
                         Value::Real(number) if number.is_finite() => push(text, value),
                         Value::Double(number) if number.is_finite() => push(text, value),
-                        Value::Decimal(digits) if digits.ends_with(|c: char| c.is_ascii_digit()) => push(text, value),
+                        Value::Decimal(digits) if digits.ends_with(|c: char| c.is_ascii_digit()) => {
+                            push(text, value)
+                        }
                         // In JSON a line break can only be white space.
                         Value::Text(json) if *is_json => text.push_str(&json.replace(['\n', '\r'], " ")),
                         other => text.push_str(&other.to_json().to_string()),
@@ -121,7 +157,12 @@ impl Style {
 
 impl Encoder for Lines {
     fn encode(&mut self, rows: &Rows) -> io::Result<Result<()>> {
-        let readers: Vec<_> = rows.columns.iter().zip(&self.columns).map(|(array, column)| ColumnReader::new(array, column.kind)).collect();
+        let readers: Vec<_> = rows
+            .columns
+            .iter()
+            .zip(&self.columns)
+            .map(|(array, column)| ColumnReader::new(array, column.kind))
+            .collect();
         for row in 0..rows.places.len() {
             self.style.line(&mut self.text, readers.iter().map(|reader| reader.get(row)));
         }

@@ -51,7 +51,12 @@ impl FileWriter {
     }
 }
 
-fn encode_all(mut batches: mpsc::Receiver<Rows>, mut encoder: Box<dyn Encoder>, written: &Written, name: &Path) -> Result<u64> {
+fn encode_all(
+    mut batches: mpsc::Receiver<Rows>,
+    mut encoder: Box<dyn Encoder>,
+    written: &Written,
+    name: &Path,
+) -> Result<u64> {
     let (mut received, mut tally) = (0, written.lock());
     while let Some(mut rows) = batches.blocking_recv() {
         received += rows.places.len() as u64;

@@ -29,24 +29,43 @@ pub async fn table(link: &Link, typed: &str) -> Result<Table> {
     let name = TableName::parse(typed)?;
     let schema = name.schema.unwrap_or_else(|| link.database.clone());
     if name.table.chars().count() > 64 {
-        return Err(Error::definition(format!("{:?} is longer than the 64 characters that a name may have", name.table)));
+        return Err(Error::definition(format!(
+            "{:?} is longer than the 64 characters that a name may have",
+            name.table
+        )));
     }
-    let find = |test: &str| format!("select table_schema, table_name, engine, table_rows, create_time from information_schema.tables where table_schema = $1 and {test}");
+    let find = |test: &str| {
+        format!(
+            "select table_schema, table_name, engine, table_rows, create_time from information_schema.tables where table_schema = $1 and {test}"
+        )
+    };
     let mut found = link.query(&find("table_name = $2"), &[&schema, &name.table]).await?;
     if found.is_empty() && !name.is_quoted {
         found = link.query(&find("lower(table_name) = lower($2)"), &[&schema, &name.table]).await?;
     }
     let [row] = &found[..] else {
         let shown = format!("{schema}.{}", name.table);
-        return Ok(Table { target: Target::named(Some(schema), name.table, shown), engine: None, estimated_rows: 0 });
+        return Ok(Table {
+            target: Target::named(Some(schema), name.table, shown),
+            engine: None,
+            estimated_rows: 0,
+        });
     };
     let [schema, table, _, rows, created] = texts(row);
     let mut target = Target::named(Some(schema.to_owned()), table.to_owned(), format!("{schema}.{table}"));
-    let server = link.value("select concat(@@hostname, ' ', @@port, ' ', @@datadir)", &[]).await?.unwrap_or_default();
-    (target.exists, target.identity, target.incarnation) = (true, Some(format!("{server} {}", target.sql())), created.to_owned());
+    let server =
+        link.value("select concat(@@hostname, ' ', @@port, ' ', @@datadir)", &[]).await?.unwrap_or_default();
+    (target.exists, target.identity, target.incarnation) =
+        (true, Some(format!("{server} {}", target.sql())), created.to_owned());
 
     let definition = match row[2] {
-        Some(_) => link.query(&format!("show create table {}", target.sql()), &[]).await?.concat().pop().flatten().unwrap_or_default(),
+        Some(_) => link
+            .query(&format!("show create table {}", target.sql()), &[])
+            .await?
+            .concat()
+            .pop()
+            .flatten()
+            .unwrap_or_default(),
         None => String::new(),
     };
     let sql = "select column_name, column_type, column_comment, collation_name, is_nullable, extra
@@ -55,7 +74,9 @@ pub async fn table(link: &Link, typed: &str) -> Result<Table> {
         let [name, declared, comment, _, nullable, extra] = texts(row);
         let mut column = declared_column(name, declared, comment == "UTC", row[3].clone());
         let start = format!("  `{}` {declared}", name.replace('`', "``"));
-        if let Some((native, rest)) = column.native.as_mut().zip(definition.lines().find_map(|line| line.strip_prefix(&start))) {
+        if let Some((native, rest)) =
+            column.native.as_mut().zip(definition.lines().find_map(|line| line.strip_prefix(&start)))
+        {
             native.attributes = rest.trim_end_matches(',').to_owned();
         }
         // A zero date is read as NULL.
@@ -67,7 +88,9 @@ pub async fn table(link: &Link, typed: &str) -> Result<Table> {
     let sql = "select index_name, non_unique, column_name from information_schema.statistics where table_schema = $1 and table_name = $2 order by index_name, seq_in_index";
     for index in link.query(sql, &[schema, table]).await?.chunk_by(|one, other| one[0] == other[0]) {
         let [name, non_unique] = texts(&index[0]);
-        let columns = index.iter().map(|row| target.columns.iter().position(|column| Some(&column.name) == row[2].as_ref()));
+        let columns = index
+            .iter()
+            .map(|row| target.columns.iter().position(|column| Some(&column.name) == row[2].as_ref()));
         if let Some(columns) = columns.collect() {
             target.add_index(columns, non_unique == "0", name == "PRIMARY");
         }
@@ -89,7 +112,8 @@ pub fn described(column: &mysql_async::Column) -> Column {
         MYSQL_TYPE_FLOAT => "float".to_owned(),
         MYSQL_TYPE_DOUBLE => "double".to_owned(),
         MYSQL_TYPE_DECIMAL | MYSQL_TYPE_NEWDECIMAL => {
-            let digits = column.column_length().saturating_sub(u32::from(decimals > 0) + u32::from(!is_unsigned));
+            let digits =
+                column.column_length().saturating_sub(u32::from(decimals > 0) + u32::from(!is_unsigned));
             format!("decimal({},{decimals})", digits.clamp(decimals.max(1).into(), 65))
         }
         MYSQL_TYPE_DATE | MYSQL_TYPE_NEWDATE => "date".to_owned(),

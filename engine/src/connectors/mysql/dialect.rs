@@ -22,9 +22,11 @@ pub const MARIADB: MySql = MySql { exact: "utf8mb4_nopad_bin" };
 /// A `datetime` whose comment is `UTC` holds instants, which a `timestamp` does only from 1970 to 2038.
 pub fn declared_column(name: &str, declared: &str, is_utc: bool, collation: Option<String>) -> Column {
     let base = declared.split(['(', ' ']).next().unwrap_or_default();
-    let size = declared[base.len()..].strip_prefix('(').and_then(|rest| rest.split(')').next()).unwrap_or_default();
+    let size =
+        declared[base.len()..].strip_prefix('(').and_then(|rest| rest.split(')').next()).unwrap_or_default();
     let (length, scale) = size.split_once(',').unwrap_or((size, "0"));
-    let (length, scale, is_unsigned) = (length.parse::<u16>().unwrap_or(0), scale.parse().unwrap_or(0), declared.contains(" unsigned"));
+    let (length, scale, is_unsigned) =
+        (length.parse::<u16>().unwrap_or(0), scale.parse().unwrap_or(0), declared.contains(" unsigned"));
     let kind = match (base, is_unsigned) {
         ("tinyint" | "year", _) | ("smallint", false) => Kind::Integer(16),
         ("smallint" | "mediumint", _) | ("int", false) => Kind::Integer(32),
@@ -42,14 +44,24 @@ pub fn declared_column(name: &str, declared: &str, is_utc: bool, collation: Opti
         _ if base.ends_with("text") || ["enum", "set"].contains(&base) => Kind::TEXT,
         _ => Kind::Bytes,
     };
-    let declared = if is_utc && base == "datetime" { format!("{declared}{UTC}") } else { declared.to_owned() };
-    let native = Native { system: SYSTEM, declared, base: base.to_owned(), built_in: true, collation, ..Native::default() };
+    let declared =
+        if is_utc && base == "datetime" { format!("{declared}{UTC}") } else { declared.to_owned() };
+    let native = Native {
+        system: SYSTEM,
+        declared,
+        base: base.to_owned(),
+        built_in: true,
+        collation,
+        ..Native::default()
+    };
     Column { native: Some(native), ..Column::new(name, kind) }
 }
 
 /// Whether the type is one of those that an index takes only the start of.
 pub fn is_long(column: &Column) -> bool {
-    column.native_in(SYSTEM).is_some_and(|native| native.base.ends_with("text") || native.base.ends_with("blob"))
+    column
+        .native_in(SYSTEM)
+        .is_some_and(|native| native.base.ends_with("text") || native.base.ends_with("blob"))
 }
 
 fn type_for(kind: Kind, indexed: usize) -> String {
@@ -62,7 +74,9 @@ fn type_for(kind: Kind, indexed: usize) -> String {
         Kind::Integer(_) => "bigint".to_owned(),
         Kind::Real => "float".to_owned(),
         Kind::Double => "double".to_owned(),
-        Kind::Decimal(Some((precision @ ..=65, scale @ 0..=30))) if scale as u16 <= precision => format!("decimal({precision},{scale})"),
+        Kind::Decimal(Some((precision @ ..=65, scale @ 0..=30))) if scale as u16 <= precision => {
+            format!("decimal({precision},{scale})")
+        }
         Kind::Decimal(_) => "decimal(65,30)".to_owned(),
         Kind::Text(Some(length)) if length as usize <= room => format!("varchar({length})"),
         Kind::Text(_) | Kind::Other | Kind::Any if indexed > 0 => format!("varchar({room})"),
@@ -77,10 +91,17 @@ fn type_for(kind: Kind, indexed: usize) -> String {
 
 impl MySql {
     fn new_column(&self, source: &Column, indexed: usize) -> Column {
-        let is_portable = |native: &&Native| !(indexed > 0 && is_long(source)) && !["uuid", "inet4", "inet6"].contains(&native.base.as_str());
+        let is_portable = |native: &&Native| {
+            (indexed == 0 || !is_long(source)) && !["uuid", "inet4", "inet6"].contains(&native.base.as_str())
+        };
         let mut column = match source.native_in(SYSTEM).filter(is_portable) {
             Some(_) => source.clone(),
-            None => declared_column(&source.name, &type_for(source.kind, indexed), matches!(source.kind, Kind::Instant(_)), None),
+            None => declared_column(
+                &source.name,
+                &type_for(source.kind, indexed),
+                matches!(source.kind, Kind::Instant(_)),
+                None,
+            ),
         };
         if let Some(native) = &mut column.native {
             native.collation = matches!(column.kind, Kind::Text(_)).then(|| self.exact.to_owned());
@@ -98,7 +119,9 @@ impl Dialect for MySql {
         column.kind = match (source.kind, base, &size[..]) {
             (Kind::Boolean, "tinyint" | "bit", [1]) => Kind::Boolean,
             _ if source.declared() == column.declared() => column.kind,
-            (_, "float" | "double", &[precision, scale]) => Kind::Decimal(Some((precision.into(), scale.into()))),
+            (_, "float" | "double", &[precision, scale]) => {
+                Kind::Decimal(Some((precision.into(), scale.into())))
+            }
             (Kind::Time(_), "time", digits) => Kind::Time(digits.first().copied().unwrap_or(0)),
             _ => column.kind,
         };
@@ -110,7 +133,12 @@ impl Dialect for MySql {
     }
 
     fn own_types(&self) -> OwnTypes {
-        OwnTypes { name: "varbinary(400)", text: "longtext character set utf8mb4", number: "bigint", hash: "binary(16)" }
+        OwnTypes {
+            name: "varbinary(400)",
+            text: "longtext character set utf8mb4",
+            number: "bigint",
+            hash: "binary(16)",
+        }
     }
 
     fn quote_mark(&self) -> char {
@@ -127,6 +155,17 @@ impl Dialect for MySql {
 
     fn text(&self, value: &str) -> String {
         format!("cast({value} as char character set utf8mb4) collate {}", self.exact)
+    }
+
+    fn is_spelt(&self, column: &Column) -> String {
+        let (name, in_utc) = (quote(&column.name), "replace($1, '+00:00', '')");
+        match column.kind {
+            _ if column.declared().starts_with("timestamp") => format!(
+                "unix_timestamp({name}) * 1000000 = timestampdiff(microsecond, '1970-01-01', {in_utc})"
+            ),
+            Kind::Instant(_) => format!("{name} = {in_utc}"),
+            _ => format!("{name} = $1"),
+        }
     }
 
     fn insert_if_absent(&self, table: &str, columns: &str, values: &str) -> String {
@@ -156,7 +195,8 @@ impl Dialect for MySql {
     }
 
     fn widen_column(&self, table: &str, column: &Column) -> Option<String> {
-        let (declared, attributes) = (column.declared().trim_end_matches(UTC), &column.native.as_ref()?.attributes);
+        let (declared, attributes) =
+            (column.declared().trim_end_matches(UTC), &column.native.as_ref()?.attributes);
         Some(format!("alter table {table} modify {} {declared}{attributes}", quote(&column.name)))
     }
 }

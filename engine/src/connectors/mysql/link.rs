@@ -43,26 +43,39 @@ fn options(url: &str) -> Result<(Opts, bool), String> {
     }
     url.query_pairs_mut().clear().extend_pairs(others);
     let mode = mode.as_deref().unwrap_or(if ca.is_some() { "verify_ca" } else { "preferred" });
-    let tls = SslOpts::default().with_disable_built_in_roots(ca.is_some()).with_root_certs(ca.into_iter().map(Into::into).collect());
+    let tls = SslOpts::default()
+        .with_disable_built_in_roots(ca.is_some())
+        .with_root_certs(ca.into_iter().map(Into::into).collect());
     let tls = match mode {
         "disabled" => None,
-        "preferred" | "required" => Some(tls.with_danger_accept_invalid_certs(true).with_danger_skip_domain_validation(true)),
+        "preferred" | "required" => {
+            Some(tls.with_danger_accept_invalid_certs(true).with_danger_skip_domain_validation(true))
+        }
         "verify_ca" => Some(tls.with_danger_skip_domain_validation(true)),
         "verify_identity" => Some(tls),
-        _ => return Err("ssl-mode is one of disabled, preferred, required, verify_ca and verify_identity".to_owned()),
+        _ => {
+            return Err(
+                "ssl-mode is one of disabled, preferred, required, verify_ca and verify_identity".to_owned()
+            );
+        }
     };
     let given = Opts::from_url(url.as_str()).map_err(|error| root_cause(&error))?;
     if given.db_name().is_none() || given.ssl_opts().is_some() {
         return Err("write mysql://USER:PASSWORD@HOST/DATABASE, with ?ssl-mode=MODE for TLS".to_owned());
     }
-    let options = OptsBuilder::from_opts(given).ssl_opts(tls).prefer_socket(false).client_found_rows(true).tcp_keepalive(Some(Duration::from_secs(30)));
+    let options = OptsBuilder::from_opts(given)
+        .ssl_opts(tls)
+        .prefer_socket(false)
+        .client_found_rows(true)
+        .tcp_keepalive(Some(Duration::from_secs(30)));
     Ok((options.into(), mode == "preferred"))
 }
 
 impl Link {
     pub async fn open(url: &str) -> Result<Self> {
         let name = location::redact(url);
-        let (mut options, may_be_plain) = options(url).map_err(|problem| Error::definition(format!("{name}: {problem}")))?;
+        let (mut options, may_be_plain) =
+            options(url).map_err(|problem| Error::definition(format!("{name}: {problem}")))?;
         let connect = async {
             let mut conn = match Conn::new(options.clone()).await {
                 Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if may_be_plain => {
@@ -75,10 +88,21 @@ impl Link {
             let version: Option<String> = conn.query_first("select version()").await?;
             Ok((conn, version.is_some_and(|version| version.contains("MariaDB"))))
         };
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| Error::unavailable(format!("cannot reach {name}: no answer")))?;
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect)
+            .await
+            .map_err(|_| Error::unavailable(format!("cannot reach {name}: no answer")))?;
         let (conn, is_mariadb) = connected.map_err(|error| translate(&error, &name))?;
         let database = options.db_name().unwrap_or_default().to_owned();
-        Ok(Self { id: conn.id(), conn: Mutex::new(conn), options, is_busy: false.into(), url: url.to_owned(), name, database, is_mariadb })
+        Ok(Self {
+            id: conn.id(),
+            conn: Mutex::new(conn),
+            options,
+            is_busy: false.into(),
+            url: url.to_owned(),
+            name,
+            database,
+            is_mariadb,
+        })
     }
 
     /// Lends the connection. The work counts as running until `Lent::end`.
@@ -92,9 +116,16 @@ impl Link {
     pub async fn call(&self, sql: &str, params: &[&str]) -> Result<(Texts, u64)> {
         let (sql, values) = respell(sql, '`', params);
         let mut lent = self.lend().await;
-        let rows: Result<Vec<Row>, _> = if values.is_empty() { lent.conn.query(sql).await } else { lent.conn.exec(sql, bound(&values)).await };
+        let rows: Result<Vec<Row>, _> = if values.is_empty() {
+            lent.conn.query(sql).await
+        } else {
+            lent.conn.exec(sql, bound(&values)).await
+        };
         let matched = lent.conn.affected_rows();
-        Ok((lent.end(rows)?.into_iter().map(|row| row.unwrap().iter().map(text).collect()).collect(), matched))
+        Ok((
+            lent.end(rows)?.into_iter().map(|row| row.unwrap().iter().map(text).collect()).collect(),
+            matched,
+        ))
     }
 
     pub async fn query(&self, sql: &str, params: &[&str]) -> Result<Texts> {
@@ -147,7 +178,10 @@ pub fn text(value: &Raw) -> Option<String> {
 pub fn translate(error: &mysql_async::Error, server: &str) -> Error {
     let reply = match error {
         mysql_async::Error::Server(reply) => reply,
-        mysql_async::Error::Io(IoError::Io(_)) | mysql_async::Error::Driver(DriverError::ConnectionClosed) if !root_cause(error).contains("certificate") => {
+        mysql_async::Error::Io(IoError::Io(_))
+        | mysql_async::Error::Driver(DriverError::ConnectionClosed)
+            if !root_cause(error).contains("certificate") =>
+        {
             return Error::unavailable(format!("cannot reach {server}: {}", root_cause(error)));
         }
         _ => return Error::new(ErrorKind::Refused, format!("{server}: {}", root_cause(error))),
@@ -155,11 +189,19 @@ pub fn translate(error: &mysql_async::Error, server: &str) -> Error {
     let kind = match (reply.code, reply.state.get(..2).unwrap_or_default()) {
         // Too large a packet ends the connection, and would again.
         (1153, _) => ErrorKind::Refused,
-        (1021 | 1040 | 1053 | 1114 | 1203 | 1205 | 1213 | 1317 | 1614 | 1927 | 4031, _) | (_, "08" | "40") => ErrorKind::Unavailable,
+        (1021 | 1040 | 1053 | 1114 | 1203 | 1205 | 1213 | 1317 | 1614 | 1927 | 4031, _)
+        | (_, "08" | "40") => ErrorKind::Unavailable,
         (1265 | 1364 | 1366 | 1644 | 3819, _) | (_, "22" | "23") => ErrorKind::BadRow,
         _ => ErrorKind::Refused,
     };
-    let mut translated = Error::new(kind, if kind == ErrorKind::BadRow { reply.message.clone() } else { format!("{server}: {}", reply.message) });
+    let mut translated = Error::new(
+        kind,
+        if kind == ErrorKind::BadRow {
+            reply.message.clone()
+        } else {
+            format!("{server}: {}", reply.message)
+        },
+    );
     translated.code = Some(match reply.code {
         1146 => MISSING_TABLE.to_owned(),
         1044 | 1142 | 1143 | 1227 => NO_PRIVILEGE.to_owned(),
@@ -167,7 +209,8 @@ pub fn translate(error: &mysql_async::Error, server: &str) -> Error {
         other => other.to_string(),
     });
     match reply.code {
-        1399 => Error::new(kind, format!("{server}: this statement commits by itself")).help("give this step `transaction: false`"),
+        1399 => Error::new(kind, format!("{server}: this statement commits by itself"))
+            .help("give this step `transaction: false`"),
         1153 => translated.help("raise the server's max_allowed_packet above the size of the largest row"),
         _ => translated,
     }

@@ -70,10 +70,15 @@ fn decode<'a>(raw: &'a Raw, kind: Kind, digits: &'a mut String) -> Result<Option
         (&Raw::Float(number), _) => Value::Real(number),
         (&Raw::Double(number), _) => Value::Double(number),
         (Raw::Bytes(bytes), Kind::Bytes) => Value::Bytes(bytes),
-        (Raw::Bytes(bytes), _) => Value::Text(simdutf8::basic::from_utf8(bytes).map_err(|_| Error::bad_row("this text is not UTF-8"))?),
+        (Raw::Bytes(bytes), _) => Value::Text(
+            simdutf8::basic::from_utf8(bytes).map_err(|_| Error::bad_row("this text is not UTF-8"))?,
+        ),
         (&Raw::Date(year, month, day, hour, minute, second, micros), _) => {
-            let days = time::days(year.into(), month.into(), day.into()).ok_or_else(|| Error::bad_row(format!("{year:04}-{month:02}-{day:02} is not a date")))?;
-            let micros = time::midnight(days) + ((i64::from(hour) * 60 + i64::from(minute)) * 60 + i64::from(second)) * SECOND + i64::from(micros);
+            let days = time::days(year.into(), month.into(), day.into())
+                .ok_or_else(|| Error::bad_row(format!("{year:04}-{month:02}-{day:02} is not a date")))?;
+            let micros = time::midnight(days)
+                + ((i64::from(hour) * 60 + i64::from(minute)) * 60 + i64::from(second)) * SECOND
+                + i64::from(micros);
             match kind {
                 Kind::Date => Value::Date(days),
                 Kind::Instant(_) => Value::Instant(micros),
@@ -91,10 +96,16 @@ fn decode<'a>(raw: &'a Raw, kind: Kind, digits: &'a mut String) -> Result<Option
 /// only if `is_exact`; otherwise it has a day to spare, and can use an index.
 fn compare(column: &Column, operator: &str, position: Position, is_exact: bool) -> Option<String> {
     const YEAR_1: i64 = -62_135_596_800 * SECOND;
-    let time = |micros: i64| Some(format!("{} {operator} timestamp '{}'", name(column), Value::Timestamp(micros.max(YEAR_1))));
+    let time = |micros: i64| {
+        Some(format!("{} {operator} timestamp '{}'", name(column), Value::Timestamp(micros.max(YEAR_1))))
+    };
     match position {
-        Position::Number(number) if column.kind.is_number() => Some(format!("{} {operator} {number}", name(column))),
-        Position::Time(micros) if base(column) == "timestamp" && is_exact => Some(format!("{} {operator} {micros}", selected(column, &name(column)))),
+        Position::Number(number) if column.kind.is_number() => {
+            Some(format!("{} {operator} {number}", name(column)))
+        }
+        Position::Time(micros) if base(column) == "timestamp" && is_exact => {
+            Some(format!("{} {operator} {micros}", selected(column, &name(column))))
+        }
         Position::Time(micros) if base(column) == "timestamp" => time(micros.saturating_sub(DAY)),
         Position::Time(micros) if column.kind.has_date() => time(micros),
         _ => None,
@@ -123,9 +134,21 @@ impl Reader {
             shape.columns = lent.end(prepared)?.columns().iter().map(catalog::described).collect();
         }
         // That table takes the same privilege as the list of transactions. A replica's are not the writers'.
-        let may_look = link.value("select count(*) > 0 and not @@read_only from information_schema.innodb_cmp", &[]).await;
-        let (params, sees_writers) = (link::bound(&selection.values()), may_look.is_ok_and(|may| may.as_deref() == Some("1")));
-        Ok(Self { link, attempt, shape, rows, params, estimated_rows, sees_writers, zero_dates: Arc::default() })
+        let may_look = link
+            .value("select count(*) > 0 and not @@read_only from information_schema.innodb_cmp", &[])
+            .await;
+        let (params, sees_writers) =
+            (link::bound(&selection.values()), may_look.is_ok_and(|may| may.as_deref() == Some("1")));
+        Ok(Self {
+            link,
+            attempt,
+            shape,
+            rows,
+            params,
+            estimated_rows,
+            sees_writers,
+            zero_dates: Arc::default(),
+        })
     }
 }
 
@@ -158,10 +181,22 @@ impl Scan {
     fn key_of(&self, row: &[Raw]) -> Option<String> {
         let mut digits = vec![String::new(); self.key.len()];
         let parts = self.key.iter().zip(&mut digits);
-        describe_key(parts.map(|(&index, digits)| (self.read.columns[index].name.as_str(), decode(&row[index], self.kinds[index], digits).ok().flatten().unwrap_or(Value::Null))))
+        describe_key(parts.map(|(&index, digits)| {
+            (
+                self.read.columns[index].name.as_str(),
+                decode(&row[index], self.kinds[index], digits).ok().flatten().unwrap_or(Value::Null),
+            )
+        }))
     }
 
-    async fn run(self, link: Arc<Link>, sql: String, params: Params, attempt: Arc<Attempt>, batches: mpsc::Sender<Result<Batch>>) -> Result<()> {
+    async fn run(
+        self,
+        link: Arc<Link>,
+        sql: String,
+        params: Params,
+        attempt: Arc<Attempt>,
+        batches: mpsc::Sender<Result<Batch>>,
+    ) -> Result<()> {
         let failed = |error| translate(&error, &link.name);
         let (mut lent, mut number) = (link.lend().await, 0);
         let mut rows = lent.conn.exec_iter(sql, params).await.map_err(failed)?;
@@ -172,7 +207,9 @@ impl Scan {
             {
                 number += 1;
                 batch.start_row(place(0, number));
-                bytes += self.append(&mut batch, &row).map_err(|error| error.at(place(0, number)).with_key(self.key_of(&row)))?;
+                bytes += self
+                    .append(&mut batch, &row)
+                    .map_err(|error| error.at(place(0, number)).with_key(self.key_of(&row)))?;
             }
             attempt.advance(batch.len(), batch.len());
             if batches.send(Ok(Batch::Arrow(batch.finish()))).await.is_err() {
@@ -198,26 +235,51 @@ impl Source for Reader {
         if let Some((column, bound)) = read.since.map(|(column, bound)| (&self.shape.columns[column], bound))
             && let Some(in_window) = compare(column, ">=", bound, false)
         {
-            let is_zero = if column.kind.has_date() { format!(" or {} < date '0001-01-01'", name(column)) } else { String::new() };
+            let is_zero = if column.kind.has_date() {
+                format!(" or {} < date '0001-01-01'", name(column))
+            } else {
+                String::new()
+            };
             sql = format!("{sql} and ({in_window} or {} is null{is_zero})", name(column));
         }
-        let key = self.shape.key.iter().filter_map(|key| read.indexes.iter().position(|index| index == key)).collect();
+        let key = self
+            .shape
+            .key
+            .iter()
+            .filter_map(|key| read.indexes.iter().position(|index| index == key))
+            .collect();
         self.attempt.start_reading(if read.since.is_none() { self.estimated_rows } else { 0 });
-        let scan = Scan { kinds: sources.iter().map(|column| column.kind).collect(), key, read, zero_dates: self.zero_dates.clone() };
+        let scan = Scan {
+            kinds: sources.iter().map(|column| column.kind).collect(),
+            key,
+            read,
+            zero_dates: self.zero_dates.clone(),
+        };
         let (sender, mut batches) = mpsc::channel(2);
-        let scan = AbortOnDropHandle::new(tokio::spawn(scan.run(self.link.clone(), sql, self.params.clone(), self.attempt.clone(), sender)));
-        let failure = stream::once(async { scan.await? }).filter_map(|ended| std::future::ready(ended.err().map(Err)));
+        let scan = AbortOnDropHandle::new(tokio::spawn(scan.run(
+            self.link.clone(),
+            sql,
+            self.params.clone(),
+            self.attempt.clone(),
+            sender,
+        )));
+        let failure =
+            stream::once(async { scan.await? }).filter_map(|ended| std::future::ready(ended.err().map(Err)));
         Ok(vec![stream::poll_fn(move |context| batches.poll_recv(context)).chain(failure).boxed()])
     }
 
     fn notes(&self) -> Vec<String> {
         let count = self.zero_dates.load(Relaxed);
-        Vec::from_iter((count > 0).then(|| format!("{} (0000-00-00) became NULL", count_of(count, "zero date"))))
+        Vec::from_iter(
+            (count > 0).then(|| format!("{} (0000-00-00) became NULL", count_of(count, "zero date"))),
+        )
     }
 
     async fn clock(&self) -> Result<i64> {
         let now = self.link.value("select utc_timestamp(6)", &[]).await?;
-        now.and_then(|now| time::parse_moment(&now)).map(time::Moment::utc).ok_or_else(|| Error::internal("the server's clock cannot be read"))
+        now.and_then(|now| time::parse_moment(&now))
+            .map(time::Moment::utc)
+            .ok_or_else(|| Error::internal("the server's clock cannot be read"))
     }
 
     fn transactions(&self, column: usize) -> Option<&dyn Transactions> {
@@ -228,14 +290,24 @@ impl Source for Reader {
 
 #[async_trait]
 impl Transactions for Reader {
-    async fn highest(&self, column: usize, since: Option<Position>, ceiling: Position) -> Result<Option<Position>> {
+    async fn highest(
+        &self,
+        column: usize,
+        since: Option<Position>,
+        ceiling: Position,
+    ) -> Result<Option<Position>> {
         let column = &self.shape.columns[column];
-        let limits = [since.and_then(|since| compare(column, ">=", since, false)), compare(column, "<=", ceiling, true)];
+        let limits = [
+            since.and_then(|since| compare(column, ">=", since, false)),
+            compare(column, "<=", ceiling, true),
+        ];
         let limits: String = limits.into_iter().flatten().map(|limit| format!(" and {limit}")).collect();
         let sql = format!("{READING} select max({}) {}{limits}", selected(column, &name(column)), self.rows);
         let mut lent = self.link.lend().await;
         let highest: Result<Option<Raw>, _> = lent.conn.exec_first(sql, self.params.clone()).await;
-        Ok(decode(&lent.end(highest)?.unwrap_or(Raw::NULL), column.kind, &mut String::new())?.and_then(position).filter(|highest| Some(*highest) >= since))
+        Ok(decode(&lent.end(highest)?.unwrap_or(Raw::NULL), column.kind, &mut String::new())?
+            .and_then(position)
+            .filter(|highest| Some(*highest) >= since))
     }
 
     /// By their connections: first those in a statement, which has its time before it has a transaction.
@@ -244,7 +316,8 @@ impl Transactions for Reader {
             "select id from information_schema.processlist where id <> connection_id() and coalesce(info, '') not like '{READING}%'
              and command not in ('Sleep', 'Daemon', 'Binlog Dump', 'Binlog Dump GTID') and user <> 'system user'"
         );
-        let mut open: Vec<String> = self.link.query(&sql, &[]).await?.into_iter().flatten().flatten().collect();
+        let mut open: Vec<String> =
+            self.link.query(&sql, &[]).await?.into_iter().flatten().flatten().collect();
         // The list of transactions is a cache. It is current only if it shows this very query.
         let nonce = Uuid::new_v4().simple();
         let sql = format!(
@@ -254,9 +327,16 @@ impl Transactions for Reader {
         self.link.run("start transaction with consistent snapshot").await?;
         let rows = self.link.query(&sql, &[]).await?;
         self.link.run("commit").await?;
-        let (ours, others): (Vec<_>, Vec<_>) = rows.iter().map(|row| texts::<3>(row)).partition(|[_, _, is_ours]| *is_ours == "1");
+        let (ours, others): (Vec<_>, Vec<_>) =
+            rows.iter().map(|row| texts::<3>(row)).partition(|[_, _, is_ours]| *is_ours == "1");
         // A prepared transaction may have no connection.
-        open.extend(others.iter().map(|&[_, id, _]| if id == "0" { ANYONE } else { id }).chain(ours.is_empty().then_some(ANYONE)).map(str::to_owned));
+        open.extend(
+            others
+                .iter()
+                .map(|&[_, id, _]| if id == "0" { ANYONE } else { id })
+                .chain(ours.is_empty().then_some(ANYONE))
+                .map(str::to_owned),
+        );
         Ok(open)
     }
 }

@@ -16,7 +16,9 @@ use super::writer::Inserter;
 use super::{SYSTEM, catalog};
 use crate::attempt::Attempt;
 use crate::column::{Column, Kind};
-use crate::database::{Dialect, Listed, Returned, STAGING_PREFIX, Session, Staging, Texts, Wait, foreign_keys_of, quote};
+use crate::database::{
+    Dialect, Listed, Returned, STAGING_PREFIX, Session, Staging, Texts, Wait, foreign_keys_of, quote,
+};
 use crate::destination::{ForeignKey, Target, Writer};
 use crate::error::{Error, Result};
 use crate::plan::Plan;
@@ -36,7 +38,12 @@ pub struct MySqlSession {
 }
 
 impl MySqlSession {
-    pub async fn open(url: &str, work_schema: Option<&str>, attempt: Arc<Attempt>, number: usize) -> Result<Self> {
+    pub async fn open(
+        url: &str,
+        work_schema: Option<&str>,
+        attempt: Arc<Attempt>,
+        number: usize,
+    ) -> Result<Self> {
         let (link, tag) = (Arc::new(Link::open(url).await?), format!("tideload_{}_{number}", attempt.tag()));
         link.run("set session transaction isolation level read committed").await?;
         link.run(&format!("set default_storage_engine = InnoDB, @tideload = get_lock('{tag}', 0)")).await?;
@@ -88,22 +95,38 @@ impl Session for MySqlSession {
         let mut lent = self.link.lend().await;
         let work = async {
             let prepared = lent.conn.prep(sql).await?;
-            let mut result = lent.conn.exec_iter(prepared, if statement.values.is_empty() { Params::Empty } else { params }).await?;
+            let mut result = lent
+                .conn
+                .exec_iter(prepared, if statement.values.is_empty() { Params::Empty } else { params })
+                .await?;
             let first: Option<Row> = result.next().await?;
             result.drop_result().await.map(|()| first)
         };
         let (first, changed) = (work.await, lent.conn.affected_rows());
         let field = |(column, value): (&mysql_async::Column, Raw)| {
-            (column.name_str().into_owned(), match value {
-                Raw::Int(number) => number.into(),
-                other => link::text(&other).into(),
-            })
+            (
+                column.name_str().into_owned(),
+                match value {
+                    Raw::Int(number) => number.into(),
+                    other => link::text(&other).into(),
+                },
+            )
         };
-        Ok(Returned { changed, first_row: lent.end(first)?.map(|row| row.columns().iter().zip(row.unwrap()).map(field).collect()) })
+        Ok(Returned {
+            changed,
+            first_row: lent
+                .end(first)?
+                .map(|row| row.columns().iter().zip(row.unwrap()).map(field).collect()),
+        })
     }
 
     async fn begin(&self, wait: Wait) -> Result<()> {
-        self.link.run(&format!("set innodb_lock_wait_timeout = {}", if wait == Wait::Briefly { "5" } else { "default" })).await?;
+        self.link
+            .run(&format!(
+                "set innodb_lock_wait_timeout = {}",
+                if wait == Wait::Briefly { "5" } else { "default" }
+            ))
+            .await?;
         self.link.run(&format!("xa start '{}'", self.tag)).await
     }
 
@@ -132,12 +155,23 @@ impl Session for MySqlSession {
 
     async fn end_attempts(&self, fence: u32) -> Result<()> {
         for tag in (1..fence).map(|number| self.attempt.tag_of(number)) {
-            let holders: Vec<String> = (0..MOST_CONNECTIONS).map(|number| format!("nullif(is_used_lock('tideload_{tag}_{number}'), connection_id())")).collect();
-            for id in self.link.query(&format!("select {}", holders.join(", ")), &[]).await?.into_iter().flatten().flatten() {
+            let holders: Vec<String> = (0..MOST_CONNECTIONS)
+                .map(|number| format!("nullif(is_used_lock('tideload_{tag}_{number}'), connection_id())"))
+                .collect();
+            for id in self
+                .link
+                .query(&format!("select {}", holders.join(", ")), &[])
+                .await?
+                .into_iter()
+                .flatten()
+                .flatten()
+            {
                 // It may have ended meanwhile. If it lives on, the fence stops it.
                 let _ = self.link.run(&format!("kill {id}")).await;
             }
-            self.link.run(&format!("do if(get_lock('tideload_{tag}_0', 5), release_lock('tideload_{tag}_0'), 0)")).await?;
+            self.link
+                .run(&format!("do if(get_lock('tideload_{tag}_0', 5), release_lock('tideload_{tag}_0'), 0)"))
+                .await?;
         }
         self.sweep().await
     }
@@ -147,7 +181,12 @@ impl Session for MySqlSession {
     }
 
     async fn create_work_schema(&self) -> Result<()> {
-        if self.link.value("select 1 from information_schema.schemata where schema_name = $1", &[&self.home]).await?.is_none() {
+        if self
+            .link
+            .value("select 1 from information_schema.schemata where schema_name = $1", &[&self.home])
+            .await?
+            .is_none()
+        {
             self.link.run(&format!("create database if not exists {}", quote(&self.home))).await?;
         }
         Ok(())
@@ -165,8 +204,11 @@ impl Session for MySqlSession {
         let catalog::Table { target, engine, .. } = catalog::table(&self.link, name).await?;
         match engine.filter(|engine| !["InnoDB", "ROCKSDB"].contains(&engine.as_str())) {
             None => Ok(target),
-            Some(engine) => Err(Error::definition(format!("{} is a {engine} table, in which a failed load cannot be undone", target.name))
-                .help(format!("alter table {} engine = InnoDB", target.name))),
+            Some(engine) => Err(Error::definition(format!(
+                "{} is a {engine} table, in which a failed load cannot be undone",
+                target.name
+            ))
+            .help(format!("alter table {} engine = InnoDB", target.name))),
         }
     }
 
@@ -181,11 +223,16 @@ impl Session for MySqlSession {
         if plan.target.exists && plan.mode != Mode::Append && !plan.key.is_empty() {
             let room = INDEX_CHARACTERS / plan.key.len();
             let part = |column: &Column| match column.kind {
-                Kind::Text(Some(length)) if length as usize > room => format!("{}({room})", quote(&column.name)),
+                Kind::Text(Some(length)) if length as usize > room => {
+                    format!("{}({room})", quote(&column.name))
+                }
                 _ if is_long(column) => format!("{}({})", quote(&column.name), room.min(60)),
                 _ => quote(&column.name),
             };
-            parts.push(format!("index ({})", plan.key.iter().map(|&column| part(&plan.columns[column])).collect::<Vec<_>>().join(", ")));
+            parts.push(format!(
+                "index ({})",
+                plan.key.iter().map(|&column| part(&plan.columns[column])).collect::<Vec<_>>().join(", ")
+            ));
         }
         let sql = self.own_table(&format!("{STAGING_PREFIX}{}_{}", self.attempt.tag(), plan.slot));
         self.link.run(&format!("create table {sql} ({})", parts.join(", "))).await?;
@@ -193,7 +240,8 @@ impl Session for MySqlSession {
     }
 
     async fn writers(&self, plan: &Plan, staging: &Staging, writers: usize) -> Result<Vec<Box<dyn Writer>>> {
-        let mut all: Vec<Box<dyn Writer>> = vec![Box::new(Inserter::start(self.link.clone(), plan, staging).await?)];
+        let mut all: Vec<Box<dyn Writer>> =
+            vec![Box::new(Inserter::start(self.link.clone(), plan, staging).await?)];
         for number in 1..writers {
             // A server that has no connection to spare is written to over fewer.
             let Ok(sibling) = self.sibling(number).await else { break };

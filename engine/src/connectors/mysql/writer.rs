@@ -40,7 +40,8 @@ impl Inserter {
         let joins = if link.is_mariadb { ", join_cache_level = 4" } else { "" };
         link.run(&format!("{STRICT}{zone}{joins}")).await?;
         let wanted = if plan.to.method() == Method::Batch { plan.to.batch_size() } else { 1024 };
-        let (table, most_rows) = (respell(&staging.sql, '`', &[]).0, wanted.min(MOST_PARAMETERS / columns.len()));
+        let (table, most_rows) =
+            (respell(&staging.sql, '`', &[]).0, wanted.min(MOST_PARAMETERS / columns.len()));
         Ok(Self { link, table, columns, most_rows, restores_mode: plan.to.sql.is_some(), rows: 0 })
     }
 }
@@ -52,7 +53,9 @@ fn raw(value: Value<'_>) -> Result<Raw> {
         Value::Integer(value) => Raw::Int(value),
         Value::Real(number) if number.is_finite() => Raw::Float(number),
         Value::Double(number) if number.is_finite() => Raw::Double(number),
-        Value::Real(_) | Value::Double(_) => return Err(Error::bad_row(format!("MySQL cannot store {}", value.shown()))),
+        Value::Real(_) | Value::Double(_) => {
+            return Err(Error::bad_row(format!("MySQL cannot store {}", value.shown())));
+        }
         Value::Text(text) | Value::Decimal(text) => text.into(),
         Value::Bytes(bytes) => bytes.into(),
         Value::Instant(micros) => Value::Timestamp(micros).to_string().into(),
@@ -62,7 +65,9 @@ fn raw(value: Value<'_>) -> Result<Raw> {
 
 /// Turns the server's "at row 3" of a statement into that row's place.
 fn placed(mut error: Error, places: &[i64]) -> Error {
-    let found = error.message.rsplit_once(" at row ").and_then(|(message, row)| Some((message.len(), *places.get(row.parse::<usize>().ok()?.checked_sub(1)?)?)));
+    let found = error.message.rsplit_once(" at row ").and_then(|(message, row)| {
+        Some((message.len(), *places.get(row.parse::<usize>().ok()?.checked_sub(1)?)?))
+    });
     let Some((length, place)) = found.filter(|_| error.kind == ErrorKind::BadRow) else { return error };
     error.message.truncate(length);
     error.at(place)
@@ -72,18 +77,32 @@ fn placed(mut error: Error, places: &[i64]) -> Error {
 impl Writer for Inserter {
     async fn write(&mut self, batch: Batch) -> Result<()> {
         let rows = batch.into_rows()?;
-        let readers: Vec<_> = rows.columns.iter().zip(&self.columns).map(|(array, column)| ColumnReader::new(array, column.kind)).collect();
-        let (places, row_marks, mut first) = (rows.places.values(), format!("(?{})", ",?".repeat(self.columns.len() - 1)), 0);
+        let readers: Vec<_> = rows
+            .columns
+            .iter()
+            .zip(&self.columns)
+            .map(|(array, column)| ColumnReader::new(array, column.kind))
+            .collect();
+        let (places, row_marks, mut first) =
+            (rows.places.values(), format!("(?{})", ",?".repeat(self.columns.len() - 1)), 0);
         while first < places.len() {
             // Powers of two, so that few statements need preparing.
-            let count = if places.len() - first >= self.most_rows { self.most_rows } else { 1 << (places.len() - first).ilog2() };
+            let count = if places.len() - first >= self.most_rows {
+                self.most_rows
+            } else {
+                1 << (places.len() - first).ilog2()
+            };
             let mut values = Vec::with_capacity(count * readers.len());
             for row in first..first + count {
                 for (reader, column) in readers.iter().zip(&self.columns) {
-                    values.push(raw(reader.get(row)).map_err(|error| error.at(places[row]).in_column(&column.name))?);
+                    values.push(
+                        raw(reader.get(row))
+                            .map_err(|error| error.at(places[row]).in_column(&column.name))?,
+                    );
                 }
             }
-            let sql = format!("insert into {} values {}", self.table, vec![row_marks.as_str(); count].join(","));
+            let sql =
+                format!("insert into {} values {}", self.table, vec![row_marks.as_str(); count].join(","));
             let mut lent = self.link.lend().await;
             let inserted = lent.conn.exec_drop(sql, values).await.map(|()| lent.conn.affected_rows());
             self.rows += lent.end(inserted).map_err(|error| placed(error, &places[first..]))?;

@@ -18,9 +18,11 @@ use crate::value::time;
 
 const MOST_KEPT: usize = 64;
 
+type Hints = Vec<Option<Type>>;
+
 /// The statements that a session has prepared, by their text and their values' hints.
 #[derive(Default)]
-pub struct Statements(Mutex<HashMap<(String, Vec<Option<Type>>), Statement>>);
+pub struct Statements(Mutex<HashMap<(String, Hints), Statement>>);
 
 impl Statements {
     /// `repeats` says that it is worth preparing, and `in_transaction` that a failed try must be undone.
@@ -35,7 +37,7 @@ impl Statements {
             statement.with(|n| format!("${n}")),
             statement.values.iter().map(|value| Text(value.as_deref())),
         );
-        let hints: Vec<Option<Type>> = statement.values.iter().map(|value| hint(value.as_deref())).collect();
+        let hints: Hints = statement.values.iter().map(|value| hint(value.as_deref())).collect();
         let rows = if repeats || hints.iter().any(Option::is_some) {
             let key = (sql.clone(), hints);
             let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&key).cloned();

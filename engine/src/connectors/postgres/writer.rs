@@ -144,7 +144,7 @@ impl Writer for InsertWriter {
             self.link.call(self.link.client().execute_typed(&sql, &typed)).await
         };
         // All of a batch's statements are on their way before the first is answered.
-        let inserts: Vec<_> = params.chunks(self.rows_at_once * width).map(|params| insert(params)).collect();
+        let inserts: Vec<_> = params.chunks(self.rows_at_once * width).map(insert).collect();
         let inserted: u64 = futures::future::try_join_all(inserts).await?.into_iter().sum();
         self.rows += inserted;
         Ok(())

@@ -64,7 +64,7 @@ impl Session for SqliteSession {
         let run = move |connection: &rusqlite::Connection| {
             let (mut statement, before) =
                 (file::prepare(connection, &sql, &values)?, connection.total_changes());
-            let names: Vec<String> = statement.column_names().into_iter().map(str::to_owned).collect();
+            let names: Vec<String> = statement.column_names().map(str::to_owned).collect();
             let (mut rows, mut first_row) = (statement.raw_query(), None);
             while let Some(row) = rows.next()? {
                 if first_row.is_none() {

@@ -98,8 +98,7 @@ impl Records {
             }
             Ok(count)
         };
-        let ended =
-            join_all([&self.database].into_iter().chain(&others).enumerate().map(|lane| work(lane))).await;
+        let ended = join_all([&self.database].into_iter().chain(&others).enumerate().map(work)).await;
         ended.into_iter().sum::<Result<u64>>().map_err(|mut error| {
             error.help = error.help.take().or(Some(
                 "the pages before this one have been committed; `runs retry` goes on from here".to_owned(),
