@@ -163,3 +163,51 @@ fn sigterm_finishes_what_it_can_and_hands_back_the_rest(store: Store) {
     cluster.ends(later, "succeeded");
     assert_eq!(cluster.db.line("select n from t order by n"), "1 2 3");
 }
+
+#[test]
+fn a_handler_sees_a_failure_further_up() {
+    let db = Db::sqlite();
+    let jobs = "connections: { db: '${DB}' }
+jobs:
+  j:
+    steps:
+      first: { connection: db, sql: select * from nowhere }
+      last: { after: first, sleep: 0s }
+      alert: { after_failure: last, connection: db, sql: create table alerted (n int) }";
+    Folder::new().with("DB", &db.url).run(jobs, "").fails(&["alert: done"]);
+    assert!(db.has("alerted"));
+}
+
+#[test]
+fn all_of_a_jobs_runs_are_cancelled_at_once() {
+    let cluster = Cluster::start(Store::Sqlite);
+    cluster.apply("jobs: { a: { steps: { s: { sleep: 0s } } }, b: { steps: { s: { sleep: 0s } } } }");
+    cluster.call("backfill a --from 2020-01-01 --to 2022-09-26").ok();
+    let other = cluster.submit("b");
+    cluster.call("runs cancel --job a").ok();
+    assert_eq!(cluster.runs("--job a --state cancelled").len(), 1000);
+    let _worker = cluster.worker();
+    cluster.ends(other, "succeeded");
+}
+
+#[test]
+fn a_pool_with_no_worker_does_not_keep_a_limited_connection_from_others() {
+    let cluster = Cluster::start(Store::Postgres);
+    let step = "steps: { s: { connection: db, sql: select 1 } }";
+    cluster.apply(&format!("connections: {{ db: {{ url: '${{DB}}', max_concurrency: 1 }} }}\njobs: {{ a: {{ pool: nobody, {step} }}, b: {{ {step} }} }}"));
+    let (_worker, waiting) = (cluster.worker(), cluster.submit("a"));
+    cluster.ends(cluster.submit("b"), "succeeded");
+    let _late = cluster.worker_with(&[("TIDELOAD_POOL", "nobody")]);
+    cluster.ends(waiting, "succeeded");
+}
+
+#[test]
+fn what_would_hide_or_double_rows_is_refused_beforehand() {
+    let cluster = Cluster::start(Store::Sqlite);
+    let job = |filter: &str| format!("jobs: {{ j: {{ steps: {{ s: {{ from: {{ connection: db, table: t, incremental: at, where: '{filter}' }}, to: {{ connection: db, table: u, mode: append }} }} }} }} }}");
+    cluster.apply(&job("true"));
+    let refused = cluster.call("watermarks set j 2999-01-01");
+    assert!(refused.status != Some(0) && refused.stderr.contains("future"), "{refused:?}");
+    cluster.write("bad.yaml", format!("connections: {{ db: x.db }}\n{}", job("day = {{query_date}}")));
+    cluster.call("check bad.yaml").refuses(&["each run selects other rows"]);
+}
