@@ -67,8 +67,8 @@ class Cluster:
         )
 
     def cpu_seconds(self) -> float:
-        threads = Path(f"/proc/{self.scheduler_pid}/task").glob("*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+        user, system = Path(f"/proc/{self.scheduler_pid}/stat").read_text().split()[13:15]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def peak_memory(self) -> float:
         status = Path(f"/proc/{self.scheduler_pid}/status").read_text()

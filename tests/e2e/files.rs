@@ -136,6 +136,47 @@ fn an_incremental_load_adds_a_file_of_the_new_rows() {
 }
 
 #[test]
+fn feeds_that_share_a_template_neither_disturb_nor_repeat_each_other() {
+    let db = Db::sqlite();
+    db.run("create table t (n int, region text); insert into t values (1, 'eu'), (2, 'us')");
+    let folder = Folder::new().with("DB", &db.url);
+    let jobs = "connections: { db: '${DB}', out: ./out }
+jobs:
+  j:
+    steps:
+      s:
+        from: { connection: db, table: t, incremental: n, where: 'region = {{params.region}}' }
+        to: { connection: out, file: '{{params.region}}.csv', mode: append }";
+    folder.write("out/eu-000001.csv", "mine");
+    for flags in ["region=eu", "region=us", "region=eu --full-refresh", "region=us"] {
+        folder.run(jobs, &format!("--param {flags}")).ok();
+    }
+    folder.run(&jobs.replace("  j:", "  renamed:"), "--param region=us").fails(&["written before"]);
+    assert_eq!(
+        delivered(&folder),
+        ["eu-000001.csv: mine", "eu-000004.csv: n,region 1,eu", "us-000003.csv: n,region 2,us"]
+    );
+}
+
+#[test]
+fn later_files_keep_the_types_that_were_guessed_for_the_first() {
+    let folder = Folder::new();
+    let load = |csv: &str| folder.write("t.csv", csv).load("t.csv", "out/t.jsonl", "--incremental n");
+    load("n,price\n1,n/a\n2,1.50\n").ok();
+    load("n,price\n2,1.50\n3,2\n").says(&["1 written, 1 unchanged"]);
+    assert_eq!(read(&folder, "out/t-000002.jsonl"), "{\"n\":3,\"price\":\"2\"}\n");
+}
+
+#[test]
+fn a_row_of_nulls_is_not_a_blank_line() {
+    let (db, folder) = (Db::postgres(), Folder::new());
+    db.run("create table t (n int); insert into t values (1), (null)");
+    folder.load(&db.url, "back.csv", "--table t").ok();
+    folder.load("back.csv", &db.url, "").ok();
+    assert_eq!(db.line("table back"), "1 ~");
+}
+
+#[test]
 fn a_crashed_or_frozen_worker_leaves_every_row_in_one_file() {
     let cluster = Cluster::start(Store::Postgres);
     cluster.db.run("create table t (n int)");

@@ -204,7 +204,11 @@ fn a_pool_with_no_worker_does_not_keep_a_limited_connection_from_others() {
 #[test]
 fn what_would_hide_or_double_rows_is_refused_beforehand() {
     let cluster = Cluster::start(Store::Sqlite);
-    let job = |filter: &str| format!("jobs: {{ j: {{ steps: {{ s: {{ from: {{ connection: db, table: t, incremental: at, where: '{filter}' }}, to: {{ connection: db, table: u, mode: append }} }} }} }} }}");
+    let job = |filter: &str| {
+        format!(
+            "jobs: {{ j: {{ steps: {{ s: {{ from: {{ connection: db, table: t, incremental: at, where: '{filter}' }}, to: {{ connection: db, table: u, mode: append }} }} }} }} }}"
+        )
+    };
     cluster.apply(&job("true"));
     let refused = cluster.call("watermarks set j 2999-01-01");
     assert!(refused.status != Some(0) && refused.stderr.contains("future"), "{refused:?}");

@@ -64,6 +64,10 @@ fn a_lax_server_cuts_and_rounds_nothing() {
     load(&target, "id,small\n1,1\n2,300\n", "").fails(&["line 3", "small"]);
     load(&target, "id,name\n1,😀\n", "").fails(&["line 2", "name"]);
     load(&target, "id,needed\n1,\n", "").fails(&["line 2", "needed"]);
+    target.run("alter table t add y year, add size enum('s', 'm'), add span time, add code binary(4)");
+    for (column, value) in [("y", "25"), ("size", "1"), ("span", "100:00:01.5"), ("code", "ab")] {
+        load(&target, &format!("id,{column}\n1,{value}\n"), "").fails(&["line 2", column, "does not fit"]);
+    }
     load(&target, "id,name\n0,a\n30,b\n", "").ok();
     load(&target, "id,name\n0,A\n", "").says(&["1 written"]);
     target.run("insert into t (name) values ('next')");
@@ -120,6 +124,14 @@ fn a_statement_that_would_commit_by_itself_must_say_so() {
     assert!(!db.has("t"));
     run("transaction: false").ok();
     assert!(db.has("t"));
+}
+
+#[test]
+fn a_query_keeps_its_order() {
+    let (db, folder) = (Db::mariadb(), Folder::new());
+    db.run("create table t (n int primary key); insert into t values (1), (2)");
+    folder.tideload(&["load", &db.url, "t.csv", "--query", "select n from t order by abs(n) desc"]).ok();
+    assert_eq!(std::fs::read_to_string(folder.path("t.csv")).unwrap(), "n\n2\n1\n");
 }
 
 #[test]

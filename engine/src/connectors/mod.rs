@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tideload_common::definition::{Connection, Step};
 use tideload_common::location::{self, Location};
-use tideload_common::task::{TaskSpec, Work};
+use tideload_common::task::{ProgressSpec, TaskSpec, Work};
 use tideload_common::template;
 
 use crate::attempt::Attempt;
@@ -48,8 +48,9 @@ impl<'a> Endpoint<'a> {
     }
 }
 
-fn is_job(spec: &TaskSpec) -> bool {
-    matches!(&spec.work, Work::Steps(steps) if steps.iter().any(|(_, progress)| progress.owner.is_some()))
+fn progress(spec: &TaskSpec) -> ProgressSpec {
+    let Work::Steps(steps) = &spec.work else { return ProgressSpec::default() };
+    steps.first().map(|(_, progress)| progress.clone()).unwrap_or_default()
 }
 
 /// What tells one set of our own tables from another: the URL, the work schema and the folder.
@@ -105,7 +106,7 @@ impl Connectors {
         let at = Endpoint::of(spec, &to.connection)?;
         Ok(match (&at.location, &to.file, &to.sql) {
             (Location::Folder(root), Some(_), _) => {
-                Box::new(folder::Folder::open(root, step, is_job(spec), attempt.clone())?)
+                Box::new(folder::Folder::open(root, step, &progress(spec), attempt.clone())?)
             }
             (_, Some(_), _) => return Err(at.is_not("a folder")),
             (_, None, Some(_)) => {

@@ -6,7 +6,7 @@
 //!
 //! Whoever reads the last manifest first finishes its commit, so a crash can only delay a file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -18,6 +18,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::ledger::Ledger;
 use super::{failed, list, publish, remove, sync, unless_gone};
+use crate::column::Kind;
 use crate::database::oldest_task;
 use crate::error::{Error, ErrorKind, Result};
 use crate::incremental::Watermark;
@@ -36,12 +37,25 @@ pub struct Manifest {
     file: String,
     /// The number of the last appended file.
     pub files: u64,
+    /// The numbers that were passed over, since someone else had a file there.
+    pub foreign: BTreeSet<u64>,
     /// For each task that was tried again, the lowest attempt that may commit.
     pub fences: BTreeMap<Uuid, u32>,
-    pub watermarks: BTreeMap<String, (Watermark, i64)>,
-    pub ledgers: BTreeMap<i64, Ledger>,
+    pub feeds: BTreeMap<String, Feed>,
+    /// The kinds that columns got by a guess, which later files keep.
+    pub kinds: BTreeMap<String, Kind>,
     pub memos: BTreeMap<String, String>,
     pub commit: Option<Commit>,
+}
+
+/// An incremental load's progress.
+#[derive(Serialize, Deserialize)]
+pub struct Feed {
+    /// The name under which it last wrote.
+    pub file: String,
+    pub version: i64,
+    pub watermark: Watermark,
+    pub ledger: Ledger,
 }
 
 #[derive(Serialize, Deserialize)]

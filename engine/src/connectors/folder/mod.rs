@@ -8,6 +8,7 @@ mod parquet;
 mod text;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,10 +16,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use tideload_common::definition::{self, Format, Mode, Step};
+use tideload_common::task::ProgressSpec;
 use tokio::task::block_in_place;
 
 use self::ledger::Sieve;
-use self::manifest::{Commit, Log, Manifest};
+use self::manifest::{Commit, Feed, Log, Manifest};
 use self::name::FileName;
 use self::writer::{FileWriter, Written};
 use crate::attempt::Attempt;
@@ -39,6 +41,8 @@ pub struct Folder {
     incremental: Option<definition::Incremental>,
     log: Log,
     has_manifest: bool,
+    /// As in the manifest. A row of the window would look new in another kind.
+    kinds: BTreeMap<String, Kind>,
     attempt: Arc<Attempt>,
     written: Written,
 }
@@ -91,16 +95,21 @@ fn publish(staged: &Path, path: &Path) -> io::Result<()> {
 }
 
 impl Folder {
-    /// `is_job` if the task may be tried again after a crash.
-    pub fn open(root: &Path, step: &Step, is_job: bool, attempt: Arc<Attempt>) -> Result<Self> {
+    pub fn open(root: &Path, step: &Step, progress: &ProgressSpec, attempt: Arc<Attempt>) -> Result<Self> {
         let (to, incremental) = (step.to.clone().unwrap_or_default(), step.incremental().cloned());
         let pattern = FileName::new(to.file.as_deref().unwrap_or_default())?;
         let log = Log::new(root, &pattern.whole());
+        // A job may be tried again after a crash, and must then know the file for its own.
         let has_manifest = to.mode == Some(Mode::Append)
             || incremental.is_some()
-            || (is_job && to.mode.is_none())
+            || (progress.owner.is_some() && to.mode.is_none())
             || log.exists();
         let format = pattern.format(&to)?;
+        let kinds = if incremental.is_some() && progress.refresh.is_none() {
+            block_in_place(|| log.read())?.kinds
+        } else {
+            BTreeMap::new()
+        };
         Ok(Self {
             root: root.to_owned(),
             to,
@@ -109,6 +118,7 @@ impl Folder {
             incremental,
             log,
             has_manifest,
+            kinds,
             attempt,
             written: Written::default(),
         })
@@ -149,9 +159,9 @@ impl Folder {
         {
             return Err(self.attempt.overtaken());
         }
-        if let Some(advance) = advance
-            && current.watermarks.get(&advance.key).map(|(_, version)| *version) != advance.version
-        {
+        if advance.as_ref().is_some_and(|advance| {
+            current.feeds.get(&advance.key).map(|feed| feed.version) != advance.version
+        }) {
             return Err(Advance::lost_race());
         }
         if let Some(run) = refresh
@@ -161,30 +171,41 @@ impl Folder {
         }
         let mut removes = Vec::new();
         if plan.mode == Mode::Replace {
-            (removes, current.watermarks, current.ledgers) =
-                (name.existing(&self.root)?, Default::default(), Default::default());
-            removes.retain(|other| {
-                name.number_of(other).is_some_and(|number| number <= current.files)
-                    || (plan.appends && *other == name.whole())
-            });
+            let is_ours = |number| number <= current.files && !current.foreign.contains(&number);
+            removes = name.existing(&self.root)?;
+            removes.retain(|other| name.number_of(other).map_or(plan.appends, is_ours));
+            current.feeds.retain(|_, feed| feed.file != name.whole());
         }
-        if let Some(advance) = advance {
-            let earlier = advance.stored_ledger.and_then(|ledger| current.ledgers.remove(&ledger));
-            if let Some((ledger, sieve)) = advance.ledger.zip(self.written.lock().sieve.as_mut()) {
-                let kept = earlier.filter(|_| advance.earlier_ledger == Some(ledger)).unwrap_or_default();
-                current
-                    .ledgers
-                    .insert(ledger, sieve.next(kept, advance.watermark.bound).map_err(failed(&self.root))?);
-            }
-            current.watermarks.insert(advance.key.clone(), (advance.watermark.clone(), advance.next_version));
+        if let Some((advance, sieve)) = advance.as_ref().zip(self.written.lock().sieve.as_mut()) {
+            let earlier =
+                current.feeds.remove(&advance.key).filter(|_| advance.earlier_ledger == advance.ledger);
+            let ledger = sieve
+                .next(earlier.map(|feed| feed.ledger).unwrap_or_default(), advance.watermark.bound)
+                .map_err(failed(&self.root))?;
+            current.feeds.insert(
+                advance.key.clone(),
+                Feed {
+                    file: name.whole(),
+                    version: advance.next_version,
+                    watermark: advance.watermark.clone(),
+                    ledger,
+                },
+            );
+            current.kinds.extend(
+                plan.written()
+                    .iter()
+                    .filter(|_| outcome.counts.read > 0)
+                    .map(|column| (column.name.clone(), column.kind)),
+            );
         }
         let file = if !plan.appends {
             Some(name.whole())
         } else if outcome.counts.written > 0 || plan.mode == Mode::Replace {
-            // A file that someone else has put there keeps its name.
-            current.files = (current.files + 1..)
-                .find(|&number| !self.root.join(name.numbered(number)).exists())
-                .unwrap_or_default();
+            current.files += 1;
+            while self.root.join(name.numbered(current.files)).exists() {
+                current.foreign.insert(current.files);
+                current.files += 1;
+            }
             outcome.notes.push(format!("wrote {}", name.numbered(current.files)));
             Some(name.numbered(current.files))
         } else {
@@ -246,6 +267,10 @@ impl Destination for Folder {
 
     async fn target(&self, rendered: &str) -> Result<Target> {
         let name = FileName::new(rendered)?;
+        if name.format(&self.to)? != self.format || name.packing != self.pattern.packing {
+            return Err(Error::definition(format!("the extension of {rendered:?} comes from a template"))
+                .help("write it out in `to.file`"));
+        }
         let root = self.root.canonicalize().unwrap_or_else(|_| self.root.clone());
         let appends = self.to.mode == Some(Mode::Append) || self.incremental.is_some();
         let path = root.join(if appends { name.numbered(1) } else { name.whole() });
@@ -265,7 +290,7 @@ impl Destination for Folder {
     }
 
     async fn watermark(&self, key: &str) -> Result<Option<(Watermark, i64)>> {
-        Ok(block_in_place(|| self.log.read())?.watermarks.remove(key))
+        Ok(block_in_place(|| self.log.read())?.feeds.remove(key).map(|feed| (feed.watermark, feed.version)))
     }
 
     async fn recall(&self, key: &str) -> Result<Option<String>> {
@@ -289,13 +314,18 @@ impl Destination for Folder {
     }
 
     fn column_for(&self, source: &Column, _existing: Option<&Column>, _indexed: usize) -> Result<Planned> {
+        let is_guess = source.native.as_ref().is_none_or(|native| native.system == "sqlite");
         let kind = match source.kind {
             // What was text in a file stays as it was spelt.
             _ if self.format == Format::Csv && source.native.is_none() => Kind::TEXT,
+            _ if is_guess && let Some(&kind) = self.kinds.get(&source.name) => kind,
             Kind::Any => Kind::TEXT,
             kind => kind,
         };
-        Ok(Planned { guessed: kind == source.kind, column: Column { kind, ..source.clone() } })
+        Ok(Planned {
+            guessed: kind == source.kind && !self.kinds.contains_key(&source.name),
+            column: Column { kind, ..source.clone() },
+        })
     }
 
     async fn stage(
@@ -304,29 +334,30 @@ impl Destination for Folder {
         advance: Option<&Advance>,
         _writers: usize,
     ) -> Result<Vec<Box<dyn Writer>>> {
+        let mut feeds =
+            if advance.is_some() { block_in_place(|| self.log.read())?.feeds } else { BTreeMap::new() };
+        let own = advance
+            .and_then(|advance| feeds.remove(&advance.key).filter(|_| advance.earlier_ledger.is_some()));
         let has_start = self.incremental.as_ref().is_some_and(|incremental| incremental.start.is_some());
-        if advance.is_some_and(|advance| advance.is_first)
-            && plan.mode == Mode::Append
-            && !has_start
-            && self.root.join(&plan.target.table).exists()
+        if let Some(advance) =
+            advance.filter(|advance| advance.is_first && plan.mode == Mode::Append && !has_start)
+            && (self.root.join(&plan.target.table).exists()
+                || feeds.values().any(|feed| {
+                    feed.file == plan.target.table && feed.watermark.source == advance.watermark.source
+                }))
         {
-            return Err(Error::definition(format!("{} exists, and this load has no watermark to say which rows it holds", plan.target.name))
-                .help("run it once with --full-refresh, which replaces the file, or set `incremental.start` past the rows that it has"));
+            return Err(Error::definition(format!("{} has been written before, and this load has no watermark to say with which rows", plan.target.name))
+                .help("run it once with --full-refresh, which replaces the files, or set `incremental.start` past their rows"));
         }
         block_in_place(|| {
             let path = self.staged(self.attempt.number);
             let folder = path.parent().unwrap_or(&path);
             let file =
                 fs::create_dir_all(folder).and_then(|()| File::create(&path)).map_err(failed(folder))?;
-            let mut sieve = None;
-            if let Some(advance) = advance.filter(|advance| advance.ledger.is_some()) {
-                let earlier = advance.earlier_ledger.filter(|_| plan.mode == Mode::Append);
-                let known = earlier
-                    .map(|ledger| self.log.read().map(|mut current| current.ledgers.remove(&ledger)))
-                    .transpose()?
-                    .flatten();
-                sieve = Some(Sieve::new(known.unwrap_or_default(), plan, folder).map_err(failed(folder))?);
-            }
+            let sieve = advance
+                .map(|_| Sieve::new(own.map(|feed| feed.ledger).unwrap_or_default(), plan, folder))
+                .transpose()
+                .map_err(failed(folder))?;
             self.written = Written::default();
             self.written.lock().sieve = sieve;
             let encoder = self.pattern.encoder(file, plan.written(), &self.to)?;

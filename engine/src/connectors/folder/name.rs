@@ -15,7 +15,7 @@ pub struct FileName {
     stem: String,
     /// These two in their own letter case, each with its dot or empty.
     extension: String,
-    packing: String,
+    pub packing: String,
 }
 
 impl FileName {

@@ -8,7 +8,7 @@ use tideload_common::definition::Compression;
 
 use super::writer::Encoder;
 use crate::batch::{ColumnReader, Rows};
-use crate::column::Column;
+use crate::column::{Column, Kind};
 use crate::error::{Error, Result};
 use crate::value::Value;
 
@@ -164,7 +164,19 @@ impl Encoder for Lines {
             .map(|(array, column)| ColumnReader::new(array, column.kind))
             .collect();
         for row in 0..rows.places.len() {
-            self.style.line(&mut self.text, readers.iter().map(|reader| reader.get(row)));
+            // A row of empty fields would be read as a blank line. Outside a text column `""` is NULL too.
+            let is_blank = matches!(self.style, Style::Delimited { .. })
+                && readers.iter().all(|reader| reader.get(row) == Value::Null);
+            let marked = self
+                .columns
+                .iter()
+                .position(|column| is_blank && !matches!(column.kind, Kind::Text(_) | Kind::Other));
+            self.style.line(
+                &mut self.text,
+                readers.iter().enumerate().map(|(index, reader)| {
+                    if Some(index) == marked { Value::Text("") } else { reader.get(row) }
+                }),
+            );
         }
         self.flush().map(Ok)
     }

@@ -5,7 +5,7 @@ use mysql_async::consts::{ColumnFlags, ColumnType};
 use super::dialect::declared_column;
 use super::link::Link;
 use crate::column::Column;
-use crate::database::{Listed, TableName, listing_of, texts};
+use crate::database::{Listed, TableName, listing_of, quote, respell, texts};
 use crate::destination::Target;
 use crate::error::{Error, Result};
 
@@ -73,9 +73,11 @@ pub async fn table(link: &Link, typed: &str) -> Result<Table> {
     for (index, row) in link.query(sql, &[schema, table]).await?.iter().enumerate() {
         let [name, declared, comment, _, nullable, extra] = texts(row);
         let mut column = declared_column(name, declared, comment == "UTC", row[3].clone());
-        let start = format!("  `{}` {declared}", name.replace('`', "``"));
-        if let Some((native, rest)) =
-            column.native.as_mut().zip(definition.lines().find_map(|line| line.strip_prefix(&start)))
+        let starts = ['`', '"'].map(|mark| format!("  {} {declared}", respell(&quote(name), mark, &[]).0));
+        if let Some((native, rest)) = column
+            .native
+            .as_mut()
+            .zip(definition.lines().find_map(|line| starts.iter().find_map(|start| line.strip_prefix(start))))
         {
             native.attributes = rest.trim_end_matches(',').to_owned();
         }

@@ -104,7 +104,11 @@ impl MySql {
             ),
         };
         if let Some(native) = &mut column.native {
-            native.collation = matches!(column.kind, Kind::Text(_)).then(|| self.exact.to_owned());
+            // In utf8mb4 a row of latin1 text might be too long.
+            let is_narrow =
+                indexed == 0 && native.collation.as_ref().is_some_and(|name| name.starts_with("latin1_"));
+            native.collation = matches!(column.kind, Kind::Text(_))
+                .then(|| if is_narrow { "latin1_bin" } else { self.exact }.to_owned());
         }
         Column { nullable: true, ..column }
     }

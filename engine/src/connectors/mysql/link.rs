@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, Result, root_cause};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A slow destination may keep a source's rows waiting for long.
-const SETUP: &str = "set names utf8mb4, autocommit = 1, net_write_timeout = 86400, wait_timeout = 86400, sql_select_limit = 18446744073709551615";
+const SETUP: &str = "set names utf8mb4, autocommit = 1, sql_quote_show_create = 1, net_write_timeout = 86400, wait_timeout = 86400, sql_select_limit = 18446744073709551615";
 
 pub struct Link {
     conn: Mutex<Conn>,

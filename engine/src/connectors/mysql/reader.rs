@@ -112,6 +112,22 @@ fn compare(column: &Column, operator: &str, position: Position, is_exact: bool) 
     }
 }
 
+/// MariaDB ignores the `order by` of a query in `from`, unless it has a limit.
+fn keep_order(from: String) -> String {
+    let mut depth = 0;
+    let outermost = from.chars().map(|c| {
+        depth += i32::from(c == '(') - i32::from(c == ')');
+        if depth == 1 { c.to_ascii_lowercase() } else { ' ' }
+    });
+    let outermost: String = outermost.collect();
+    let last =
+        outermost.split_whitespace().rfind(|word| ["order", "limit", "fetch", "offset"].contains(word));
+    match from.strip_suffix(") source") {
+        Some(query) if last == Some("order") => format!("{query}limit {}) source", u64::MAX),
+        _ => from,
+    }
+}
+
 impl Reader {
     pub async fn open(url: &str, selection: Selection, attempt: Arc<Attempt>) -> Result<Self> {
         let link = Arc::new(Link::open(url).await?);
@@ -127,7 +143,7 @@ impl Reader {
         }
         shape.selection = selection.identity(&shape.relation);
         let (from, filter) = selection.sql(&respell(&shape.relation, '`', &[]).0, |_| "?".to_owned());
-        let rows = format!("from {from} where {filter}");
+        let rows = format!("from {} where {filter}", keep_order(from));
         if shape.columns.is_empty() {
             let mut lent = link.lend().await;
             let prepared = lent.conn.prep(format!("select * {rows}")).await;
@@ -135,7 +151,7 @@ impl Reader {
         }
         // That table takes the same privilege as the list of transactions. A replica's are not the writers'.
         let may_look = link
-            .value("select count(*) > 0 and not @@read_only from information_schema.innodb_cmp", &[])
+            .value("select count(*) > 0 and not @@read_only and not exists (select 1 from information_schema.processlist where user = 'system user' and command <> 'Daemon') from information_schema.innodb_cmp", &[])
             .await;
         let (params, sees_writers) =
             (link::bound(&selection.values()), may_look.is_ok_and(|may| may.as_deref() == Some("1")));

@@ -9,7 +9,7 @@ use tideload_common::definition::Method;
 
 use super::link::Link;
 use crate::batch::{Batch, ColumnReader};
-use crate::column::Column;
+use crate::column::{Column, Native};
 use crate::database::{Staging, respell};
 use crate::destination::Writer;
 use crate::error::{Error, ErrorKind, Result};
@@ -46,7 +46,28 @@ impl Inserter {
     }
 }
 
-fn raw(value: Value<'_>) -> Result<Raw> {
+/// Whether the server would store another value, as it does in these types even in strict mode.
+fn is_altered(value: Value<'_>, native: &Native) -> bool {
+    let size = || native.declared.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap_or(0);
+    let is_member = |text: &str| {
+        native.declared.contains(&format!("'{}'", text.replace('\\', "\\\\").replace('\'', "''")))
+    };
+    match (native.base.as_str(), value) {
+        ("time", Value::Text(text)) => {
+            text.split_once('.').is_some_and(|(_, fraction)| fraction.trim_end_matches('0').len() > size())
+        }
+        ("year", Value::Integer(year)) => (1..100).contains(&year),
+        ("enum", Value::Text(text)) => !is_member(text),
+        ("set", Value::Text(text)) => !text.split_terminator(',').all(is_member),
+        ("binary", Value::Bytes(bytes)) => bytes.len() != size(),
+        _ => false,
+    }
+}
+
+fn raw(value: Value<'_>, column: &Column) -> Result<Raw> {
+    if column.native.as_ref().is_some_and(|native| is_altered(value, native)) {
+        return Err(Error::bad_row(format!("{} does not fit {}", value.shown(), column.declared())));
+    }
     Ok(match value {
         Value::Null => Raw::NULL,
         Value::Boolean(value) => Raw::Int(value.into()),
@@ -96,7 +117,7 @@ impl Writer for Inserter {
             for row in first..first + count {
                 for (reader, column) in readers.iter().zip(&self.columns) {
                     values.push(
-                        raw(reader.get(row))
+                        raw(reader.get(row), column)
                             .map_err(|error| error.at(places[row]).in_column(&column.name))?,
                     );
                 }
