@@ -30,7 +30,7 @@ def with_duckdb(source: str, target: str) -> None:
         duckdb.execute(f"create table target.lineitem as from {rows}")
         return
     duckdb.execute(f"create table target.staging as from {rows}")
-    changes = ", ".join(f"{name} = excluded.{name}" for name in duckdb.table("target.staging").columns)
+    changes = ", ".join(f"{name} = excluded.{name}" for name in duckdb.sql("from target.staging").columns)
     upsert = (
         f"insert into lineitem table staging on conflict (l_orderkey, l_linenumber) do update set {changes}"
     )
