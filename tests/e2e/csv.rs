@@ -69,7 +69,8 @@ fn every_way_of_saving_gives_the_clean_result() {
 #[test]
 fn what_cannot_be_decided_is_an_error_that_names_the_line_and_the_option() {
     let latin: Vec<u8> = CLEAN.chars().map(|c| c as u8).collect();
-    let cases: [(Vec<u8>, &[&str]); 14] = [
+    let cases: [(Vec<u8>, &[&str]); 15] = [
+        (format!("{CLEAN}Total,,7247.90,\n\n").into(), &["line 5", "from.skip_footer"]),
         (latin, &["line 2", "from.encoding"]),
         (format!("Sales export\n{CLEAN}").into(), &["line 2", "from.skip_rows"]),
         (format!("Sales export,,,\n{CLEAN}").into(), &["line 1", "from.skip_rows"]),

@@ -23,7 +23,7 @@ pub struct Layout {
     pub found: Found,
     pub syntax: Syntax,
     encoding: Option<&'static Encoding>,
-    footer: usize,
+    footer: Option<usize>,
     /// Each field's column. `None` for an empty field that only a trailing delimiter makes.
     pub names: Vec<Option<String>>,
     /// The header's line, and its fields as they are written.
@@ -71,7 +71,7 @@ impl Layout {
             found,
             syntax,
             encoding,
-            footer: from.skip_footer.unwrap_or(0) as usize,
+            footer: from.skip_footer.map(|rows| rows as usize),
             names: Vec::new(),
             header: None,
             preamble: skipped,
@@ -119,7 +119,13 @@ impl Layout {
     }
 
     pub fn next(&self, chunks: &mut Chunks) -> Result<Option<Chunk>> {
-        chunks.next(self.syntax, self.footer)
+        let chunk = chunks.next(self.syntax, self.footer.unwrap_or(0))?;
+        let (rest, has_ended) = chunks.peek();
+        if let Some(chunk) = chunk.as_ref().filter(|_| self.footer.is_none() && has_ended && rest.is_empty())
+        {
+            refuse_totals(chunk)?;
+        }
+        Ok(chunk)
     }
 
     fn next_with_records(&self, chunks: &mut Chunks) -> Result<Option<Chunk>> {
@@ -175,6 +181,24 @@ impl Layout {
             }
             _ => format!("a value that holds {delimiter:?} must be in quotes"),
         })
+    }
+}
+
+/// A file's last row, if it sums up the others, would double every sum in the target.
+fn refuse_totals(last: &Chunk) -> Result<()> {
+    const WORDS: [&str; 10] =
+        ["total", "totals", "grand total", "subtotal", "sum", "totale", "totaal", "summe", "gesamt", "合计"];
+    let ([_, .., record], cells) = (&last.tokens.records[..], last.cells()?) else { return Ok(()) };
+    let mut texts = cells.texts(record).map(str::trim).filter(|text| !text.is_empty());
+    let is_number =
+        |text: &str| text.contains(|c: char| c.is_ascii_digit()) && !text.contains(char::is_alphabetic);
+    match texts.next().filter(|label| WORDS.contains(&label.trim_end_matches(':').to_lowercase().as_str())) {
+        Some(label) if record.width > 1 && texts.all(is_number) => {
+            Err(Error::bad_row(format!("this last row, {label:?}, looks like the sum of the others"))
+                .at(place(last.file, record.line))
+                .help("set `from.skip_footer` to 1 to leave it out, or to 0 to load it"))
+        }
+        _ => Ok(()),
     }
 }
 
