@@ -55,7 +55,7 @@ class Cluster:
         return {run: datetime.fromisoformat(time).timestamp() for time, run in lines}
 
     def submit(
-        self, job: str, runs: int, callers: int, pause: int = 0, lanes: int = 0
+        self, job: str, runs: int, callers: int, pause: int = 0, *, lanes: int = 0
     ) -> tuple[float, float]:
         """Runs a second, and the median milliseconds from a call to its task's start."""
         command = [str(word) for word in (ROOT / "target/release/callers", job, runs, callers, pause, lanes)]

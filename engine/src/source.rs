@@ -123,6 +123,11 @@ impl Shape {
         Self { relation: table.sql(), name, identity, incarnation, columns, key: primary_key, ..self }
     }
 
+    /// Where the key's columns are among those of `read`.
+    pub fn key_in(&self, read: &Read) -> Vec<usize> {
+        self.key.iter().filter_map(|key| read.indexes.iter().position(|index| index == key)).collect()
+    }
+
     /// Whether what is written to `target` would be read.
     pub fn includes(&self, target: &Target) -> bool {
         let options = glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };

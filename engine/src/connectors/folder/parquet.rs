@@ -5,12 +5,15 @@ use std::io;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Decimal128Type, Int16Type, Int32Type, Int64Type, TimestampMicrosecondType};
-use arrow_array::{ArrayRef, PrimitiveArray, RecordBatch};
+use arrow_array::types::{
+    Decimal64Type, Decimal128Type, DecimalType, Int16Type, Int32Type, Int64Type, TimestampMicrosecondType,
+};
+use arrow_array::{ArrayRef, ArrowNativeTypeOp, PrimitiveArray, RecordBatch};
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use tideload_common::definition::Compression;
 
 use super::writer::Encoder;
@@ -36,8 +39,13 @@ pub fn encoder(file: File, columns: &[Column], compression: Option<Compression>)
     };
     let fields = columns.iter().map(|column| Field::new(&column.name, type_of(column.kind), true));
     let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-    let properties = WriterProperties::builder().set_compression(compression).build();
-    let writer = ArrowWriter::try_new(file, schema.clone(), Some(properties)).map_err(Error::internal)?;
+    let properties = WriterProperties::builder()
+        .set_compression(compression)
+        .set_statistics_enabled(EnabledStatistics::Chunk)
+        .build();
+    // Parquet's own types say it all, and not every reader knows Arrow's short decimals.
+    let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
+    let writer = ArrowWriter::try_new_with_options(file, schema.clone(), options).map_err(Error::internal)?;
     Ok(Box::new(Parquet { writer, schema }))
 }
 
@@ -50,7 +58,8 @@ fn type_of(kind: Kind) -> DataType {
         Kind::Real => DataType::Float32,
         Kind::Double => DataType::Float64,
         Kind::Decimal(Some((precision @ ..=38, scale @ 0..))) if scale as u16 <= precision => {
-            DataType::Decimal128(precision as u8, scale as i8)
+            let of_width = if precision <= 18 { DataType::Decimal64 } else { DataType::Decimal128 };
+            of_width(precision as u8, scale as i8)
         }
         Kind::Decimal(_) | Kind::Text(_) | Kind::Other => DataType::Utf8,
         Kind::Bytes | Kind::Any => DataType::Binary,
@@ -62,14 +71,41 @@ fn type_of(kind: Kind) -> DataType {
 }
 
 /// A decimal that fits its type, in units of its last digit.
-fn unscaled(text: &str, scale: i8) -> Option<i128> {
-    let unsigned = text.trim_start_matches('-');
-    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let mut digits =
-        whole.bytes().chain(fraction.bytes().chain(std::iter::repeat(b'0')).take(scale as usize));
-    let units = digits
-        .try_fold(0, |units, digit| digit.is_ascii_digit().then(|| units * 10 + i128::from(digit - b'0')))?;
-    Some(if unsigned.len() < text.len() { -units } else { units })
+fn unscaled<T: ArrowNativeTypeOp>(text: &str, scale: i8) -> Option<T> {
+    let (mut units, mut missing, mut in_fraction) = (T::ZERO, scale, false);
+    let mut push =
+        |digit: u8| units = units.mul_wrapping(T::usize_as(10)).add_wrapping(T::usize_as(digit.into()));
+    for byte in text.bytes() {
+        match byte {
+            b'0'..=b'9' if in_fraction && missing == 0 => {}
+            b'0'..=b'9' => {
+                push(byte - b'0');
+                missing -= i8::from(in_fraction);
+            }
+            b'.' => in_fraction = true,
+            b'-' => {}
+            _ => return None,
+        }
+    }
+    (0..missing).for_each(|_| push(0));
+    Some(if text.starts_with('-') { units.neg_wrapping() } else { units })
+}
+
+fn decimals<T: DecimalType>(array: &ArrayRef, scale: i8, field: &Field, rows: &Rows) -> Result<ArrayRef> {
+    let mut units = Vec::with_capacity(rows.places.len());
+    for (text, &place) in array.as_string::<i32>().iter().zip(rows.places.values()) {
+        let text = text.unwrap_or_default();
+        let misfit = || {
+            Error::bad_row(format!("{} is not a decimal that Parquet holds", Value::Text(text).shown()))
+                .at(place)
+                .in_column(field.name())
+        };
+        units.push(unscaled::<T::Native>(text, scale).ok_or_else(misfit)?);
+    }
+    Ok(Arc::new(
+        PrimitiveArray::<T>::new(units.into(), array.nulls().cloned())
+            .with_data_type(field.data_type().clone()),
+    ))
 }
 
 fn convert(array: &ArrayRef, field: &Field, rows: &Rows) -> Result<ArrayRef> {
@@ -83,29 +119,8 @@ fn convert(array: &ArrayRef, field: &Field, rows: &Rows) -> Result<ArrayRef> {
         DataType::Timestamp(_, ref zone) => {
             Arc::new(array.as_primitive::<TimestampMicrosecondType>().clone().with_timezone_opt(zone.clone()))
         }
-        DataType::Decimal128(precision, scale) => {
-            let units = |(text, &place): (Option<&str>, &i64)| {
-                let misfit = |text| {
-                    Error::bad_row(format!(
-                        "{} is not a decimal that Parquet holds",
-                        Value::Text(text).shown()
-                    ))
-                    .at(place)
-                    .in_column(field.name())
-                };
-                text.map_or(Ok(0), |text| unscaled(text, scale).ok_or_else(|| misfit(text)))
-            };
-            let units = array
-                .as_string::<i32>()
-                .iter()
-                .zip(rows.places.values())
-                .map(units)
-                .collect::<Result<Vec<_>>>()?;
-            Arc::new(
-                PrimitiveArray::<Decimal128Type>::new(units.into(), array.nulls().cloned())
-                    .with_precision_and_scale(precision, scale)?,
-            )
-        }
+        DataType::Decimal64(_, scale) => decimals::<Decimal64Type>(array, scale, field, rows)?,
+        DataType::Decimal128(_, scale) => decimals::<Decimal128Type>(array, scale, field, rows)?,
         _ => array.clone(),
     })
 }

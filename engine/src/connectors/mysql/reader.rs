@@ -258,12 +258,7 @@ impl Source for Reader {
             };
             sql = format!("{sql} and ({in_window} or {} is null{is_zero})", name(column));
         }
-        let key = self
-            .shape
-            .key
-            .iter()
-            .filter_map(|key| read.indexes.iter().position(|index| index == key))
-            .collect();
+        let key = self.shape.key_in(&read);
         self.attempt.start_reading(if read.since.is_none() { self.estimated_rows } else { 0 });
         let scan = Scan {
             kinds: sources.iter().map(|column| column.kind).collect(),

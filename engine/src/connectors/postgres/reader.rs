@@ -198,12 +198,7 @@ impl Source for Reader {
             sql = format!("{sql} and ({in_window} or {} is null)", quote(&column.name));
         }
 
-        let key: Vec<usize> = self
-            .shape
-            .key
-            .iter()
-            .filter_map(|key| read.indexes.iter().position(|index| index == key))
-            .collect();
+        let key: Vec<usize> = self.shape.key_in(&read);
         let (count, kinds): (_, Vec<Kind>) =
             (links.len() as u64, sources.iter().map(|column| column.kind).collect());
         let mut parts = Vec::new();

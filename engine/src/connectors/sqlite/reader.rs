@@ -80,12 +80,7 @@ impl Source for Reader {
             .map(|(column, bound)| wider_window(&self.shape.columns[column], bound))
             .unwrap_or_default();
         let (sql, values) = (format!("select {names} {}{window}", self.rows), self.values.clone());
-        let key: Vec<usize> = self
-            .shape
-            .key
-            .iter()
-            .filter_map(|key| read.indexes.iter().position(|index| index == key))
-            .collect();
+        let key: Vec<usize> = self.shape.key_in(&read);
         let (sender, mut batches) = mpsc::channel(1);
         let attempt = self.attempt.clone();
         attempt.start_reading(0);
