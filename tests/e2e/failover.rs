@@ -67,9 +67,9 @@ fn the_broker_may_time_consumers_out_restart_and_lose_its_data() {
     for run in runs {
         assert_eq!(cluster.ends(run, "succeeded")["tasks"][0]["attempts"].as_array().unwrap().len(), 1);
     }
-    broker.crash();
+    broker.lose_memberships();
     broker.start();
-    cluster.call("submit j --wait").ok();
+    cluster.ends(cluster.submit("j"), "succeeded");
     assert_eq!(cluster.db.line("select run from t order by run"), "1 2 3 4");
 }
 

@@ -1,7 +1,7 @@
 //! RabbitMQ: a durable quorum queue per pool, publisher confirms, and manual acks. Any failure
 //! discards the connection, and the next call makes a new one.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ use crate::location::redact;
 
 /// How long the broker may take to answer before the connection counts as lost.
 const PATIENCE: Duration = Duration::from_secs(10);
+const SILENT: &str = "it does not answer";
 const HEARTBEAT_SECONDS: u16 = 10;
 const PERSISTENT: u8 = 2;
 
@@ -28,6 +29,8 @@ pub struct RabbitQueue {
     /// The nodes of one cluster, and their names without credentials.
     nodes: Vec<(AMQPUri, String)>,
     state: Mutex<State>,
+    /// For each pool, how many publishings in a row have had no answer.
+    silences: Mutex<HashMap<String, u32>>,
 }
 
 #[derive(Default)]
@@ -55,7 +58,11 @@ impl RabbitQueue {
             }
             Ok((uri, name))
         };
-        Ok(Self { nodes: urls.split(',').map(node).collect::<Result<_, _>>()?, state: Mutex::default() })
+        Ok(Self {
+            nodes: urls.split(',').map(node).collect::<Result<_, _>>()?,
+            state: Mutex::default(),
+            silences: Mutex::default(),
+        })
     }
 
     async fn with_link<T, F>(&self, work: impl FnOnce(Arc<Link>) -> F) -> Result<T, QueueError>
@@ -85,7 +92,7 @@ impl RabbitQueue {
 }
 
 async fn patiently<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-    tokio::time::timeout(PATIENCE, work).await.map_err(|_| "it does not answer")?
+    tokio::time::timeout(PATIENCE, work).await.map_err(|_| SILENT)?
 }
 
 fn queue_name(pool: &str) -> String {
@@ -118,25 +125,37 @@ impl Link {
 #[async_trait]
 impl Queue for RabbitQueue {
     async fn publish(&self, pool: &str, tasks: &[TaskRef]) -> Result<(), QueueError> {
-        self.with_link(|link| async move {
-            if !link.declared.lock().await.contains(pool) {
-                link.declare(pool).await?;
-            }
-            let options = BasicPublishOptions { mandatory: true, ..Default::default() };
-            let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
-            let send = async |task: &TaskRef| {
-                let (body, queue) = (task.to_string(), queue_name(pool).into());
-                link.publisher
-                    .basic_publish("".into(), queue, options, body.as_bytes(), properties.clone())
-                    .await?
-                    .await
-            };
-            let confirmations = try_join_all(tasks.iter().map(send)).await?;
-            let taken =
-                confirmations.iter().all(|confirmation| matches!(confirmation, Confirmation::Ack(None)));
-            if taken { Ok(()) } else { Err("it did not take a message".into()) }
-        })
-        .await
+        // A broker that crashes just after making a queue can bring it back with no member, and it then
+        // never answers. The store knows all that it held, so it is made anew.
+        let silences = self.silences.lock().await.remove(pool).unwrap_or(0);
+        let is_stuck = silences >= 2;
+        let published = self
+            .with_link(|link| async move {
+                if is_stuck {
+                    link.publisher.queue_delete(queue_name(pool).into(), Default::default()).await?;
+                }
+                if is_stuck || !link.declared.lock().await.contains(pool) {
+                    link.declare(pool).await?;
+                }
+                let options = BasicPublishOptions { mandatory: true, ..Default::default() };
+                let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
+                let send = async |task: &TaskRef| {
+                    let (body, queue) = (task.to_string(), queue_name(pool).into());
+                    link.publisher
+                        .basic_publish("".into(), queue, options, body.as_bytes(), properties.clone())
+                        .await?
+                        .await
+                };
+                let confirmations = try_join_all(tasks.iter().map(send)).await?;
+                let taken =
+                    confirmations.iter().all(|confirmation| matches!(confirmation, Confirmation::Ack(None)));
+                if taken { Ok(()) } else { Err("it did not take a message".into()) }
+            })
+            .await;
+        if published.as_ref().is_err_and(|error| error.0.ends_with(SILENT)) && !is_stuck {
+            self.silences.lock().await.insert(pool.to_owned(), silences + 1);
+        }
+        published
     }
 
     async fn depth(&self, pool: &str) -> Result<u64, QueueError> {

@@ -234,6 +234,13 @@ impl Broker {
         std::fs::remove_dir_all(self.folder().join("data")).unwrap();
     }
 
+    /// As when it crashes before it has saved which queues it is a member of.
+    pub fn lose_memberships(&mut self) {
+        self.crash();
+        let node = format!("{}@localhost", self.name);
+        std::fs::remove_file(self.folder().join(format!("data/{node}/quorum/{node}/names.dets"))).unwrap();
+    }
+
     pub fn url(&self) -> String {
         format!("amqp://guest:guest@127.0.0.1:{}", self.port)
     }
