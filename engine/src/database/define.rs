@@ -16,8 +16,11 @@ impl Merge<'_> {
             ))
             .help("run it again"));
         }
-        let mut statements: Vec<String> =
-            plan.added.iter().map(|column| dialect.add_column(target, column)).collect();
+        let mut statements: Vec<String> = plan
+            .added
+            .iter()
+            .map(|column| format!("alter table {target} add {}", column.definition()))
+            .collect();
         statements.extend(plan.widened.iter().filter_map(|column| dialect.widen_column(target, column)));
         if !plan.target.exists && !self.becomes_target {
             let in_key = |column: &Column| {

@@ -50,20 +50,13 @@ pub trait Dialect: Send + Sync {
         false
     }
 
-    fn longest_name(&self) -> usize {
-        128
-    }
+    fn longest_name(&self) -> usize;
 
     fn folds_names(&self) -> bool {
         true
     }
 
     fn own_types(&self) -> OwnTypes;
-
-    /// What stands around a name.
-    fn quote_mark(&self) -> char {
-        '"'
-    }
 
     /// Otherwise DDL commits by itself, and so runs before the transaction.
     fn has_transactional_ddl(&self) -> bool {
@@ -85,20 +78,13 @@ pub trait Dialect: Send + Sync {
         None
     }
 
-    /// The statements that set a savepoint, and go back to it.
-    fn savepoint(&self) -> [&'static str; 2] {
-        ["savepoint tideload", "rollback to savepoint tideload"]
-    }
-
     /// The first `count` rows of a query that has an `order by`.
     fn first(&self, query: &str, count: usize) -> String {
         format!("{query} fetch first {count} rows only")
     }
 
     /// `value` as text that can be compared.
-    fn text(&self, value: &str) -> String {
-        format!("cast({value} as varchar(4000))")
-    }
+    fn text(&self, value: &str) -> String;
 
     /// A condition that holds where `column` has the value whose text form is both `$1` and `$2`.
     fn is_spelt(&self, column: &Column) -> String {
@@ -117,13 +103,7 @@ pub trait Dialect: Send + Sync {
         format!("insert into {} ({columns}) {rows}", plan.target.sql())
     }
 
-    fn update(&self, update: &JoinedUpdate) -> String {
-        let JoinedUpdate { target, staging, on, filter, .. } = update;
-        format!(
-            "merge into {target} t using {staging} s on ({on}) when matched and {filter} then update set {}",
-            update.assignments("")
-        )
-    }
+    fn update(&self, update: &JoinedUpdate) -> String;
 
     /// Deletes the rows of `staging` whose `column` is among those of the query `chosen`.
     fn delete_chosen(&self, staging: &str, column: &str, chosen: &str) -> String {
@@ -155,10 +135,6 @@ pub trait Dialect: Send + Sync {
     /// What follows the columns of `create table`, for a target.
     fn table_options(&self, _plan: &Plan) -> Result<String> {
         Ok(String::new())
-    }
-
-    fn add_column(&self, table: &str, column: &Column) -> String {
-        format!("alter table {table} add {}", column.definition())
     }
 
     fn widen_column(&self, table: &str, column: &Column) -> Option<String> {

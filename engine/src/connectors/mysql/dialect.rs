@@ -145,10 +145,6 @@ impl Dialect for MySql {
         }
     }
 
-    fn quote_mark(&self) -> char {
-        '`'
-    }
-
     fn checks_each_row(&self) -> bool {
         true
     }
