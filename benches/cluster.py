@@ -6,7 +6,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from statistics import median
@@ -31,6 +31,16 @@ class Cluster:
     home: Path
     environment: dict[str, str]
     scheduler_pid: int = 0
+    processes: ExitStack = field(default_factory=ExitStack)
+
+    def start(self, *words: str) -> int:
+        """A role, until the cluster ends. Gives its process's id."""
+        log = self.processes.enter_context((self.home / f"{words[0]}.log").open("a"))
+        process = self.processes.enter_context(
+            subprocess.Popen([TIDELOAD, *words], env=self.environment, stderr=log)
+        )
+        self.processes.callback(process.kill)
+        return process.pid
 
     def call(self, *words: str) -> str:
         return subprocess.check_output(
@@ -42,9 +52,15 @@ class Cluster:
             self.environment["TIDELOAD_DATABASE_URL"], "set search_path = tideload_scheduler", *statements
         )
 
-    def apply(self, jobs: object) -> None:
+    def command(self, *words: str) -> list[str]:
+        settings = [
+            f"{name}={value}" for name, value in self.environment.items() if name.startswith("TIDELOAD_")
+        ]
+        return ["env", *settings, TIDELOAD, *words]
+
+    def apply(self, jobs: object, connections: dict[str, str] | None = None) -> None:
         file = self.home / "jobs.json"
-        file.write_text(json.dumps({"connections": {"db": "${DB}"}, "jobs": jobs}))
+        file.write_text(json.dumps({"connections": connections or {"db": "${DB}"}, "jobs": jobs}))
         self.call("apply", str(file))
 
     def executions(self) -> dict[str, float]:
@@ -94,12 +110,9 @@ def cluster(server: str, broker: str) -> Iterator[Cluster]:
         | {"DB": f"{server}/work"}
     )
     with folder() as home, ExitStack() as processes:
-        started = Cluster(home, environment)
-        for role in ["worker", "scheduler"]:
-            log = processes.enter_context((home / f"{role}.log").open("w"))
-            process = processes.enter_context(subprocess.Popen([TIDELOAD, role], env=environment, stderr=log))
-            processes.callback(process.kill)
-            started.scheduler_pid = process.pid
+        started = Cluster(home, environment, processes=processes)
+        started.start("worker")
+        started.scheduler_pid = started.start("scheduler")
         until(lambda: succeeds([TIDELOAD, "jobs"], environment))
         started.apply(JOBS)
         started.call("submit", "empty", "--wait")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 ROOT = Path(__file__).resolve().parent.parent
 TIDELOAD = str(ROOT / "target/release/tideload")
@@ -102,6 +103,16 @@ def rabbitmq() -> Iterator[str]:
         with server("rabbitmq", home / "bench", port, epmd, free_port()):
             until(lambda: is_open(port))
             yield f"amqp://guest:guest@127.0.0.1:{port}"
+
+
+@contextmanager
+def proxy(url: str, round_trip_millis: int, bytes_a_second: int = 0) -> Iterator[str]:
+    """The same URL, through a connection that is delayed and perhaps throttled."""
+    port, theirs = free_port(), urlsplit(url).port
+    numbers = [str(number) for number in (port, theirs, round_trip_millis, bytes_a_second)]
+    with subprocess.Popen([ROOT / "target/release/proxy", *numbers], stdin=subprocess.PIPE):
+        until(lambda: is_open(port))
+        yield url.replace(f":{theirs}", f":{port}")
 
 
 def sql(url: str, *statements: str) -> str:

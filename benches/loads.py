@@ -1,13 +1,14 @@
 """Times loads of TPC-H `lineitem`, ours beside the peers': loads.py [TOOL]..."""
 
 import os
+import re
 import shlex
 import statistics
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
@@ -52,6 +53,15 @@ def psql(source: str, target: str) -> list[str]:
     return ["sh", "-c", f"{read} | {write}"]
 
 
+def servers_share(load: "Load", target: str) -> list[str]:
+    def one(url: str, *statements: str) -> str:
+        return shlex.join(
+            ["psql", url or target, "-v", "ON_ERROR_STOP=1", *(f"-c{each}" for each in statements)]
+        )
+
+    return ["sh", "-c", " ".join(f"{one(*connection)} &" for connection in load.share) + " wait"]
+
+
 TOOLS = {
     "Tideload": tideload,
     "DuckDB": library("duckdb"),
@@ -82,6 +92,10 @@ class Load:
     # The database that the target starts as a copy of.
     template: str = "template1"
     file: str | None = None
+    goal: str = ""
+    replaces: bool = False
+    # What the server alone must do: statements for `psql`, each list over a connection of its own.
+    share: list[list[str]] = field(default_factory=list)
 
 
 def checksum(target: str) -> str:
@@ -98,16 +112,20 @@ def compare(server: str, load: Load, tools: list[str]) -> list[str]:
     results: dict[str, list[tuple[float, float]]] = {
         tool: [] for tool in tools if tool in ("Tideload", "DuckDB", *load.others)
     }
+    create = f"create database target template {load.template} strategy file_copy"
     for _ in range(ROUNDS):
         for tool, timed in results.items():
             if not timed or timed[0][0] < SLOW_SECONDS:
-                create = f"create database target template {load.template} strategy file_copy"
                 sql(server, "drop database target with (force)", create, "checkpoint")
                 if load.file:
                     Path(load.file).unlink(missing_ok=True)
-                timed.append(measure(TOOLS[tool](load.source, target)))
+                timed.append(measure(TOOLS[tool](load.source, target) + ["--mode=replace"] * load.replaces))
                 if (found := checksum(target)) != load.expected:
                     raise RuntimeError(f"{tool} loaded {found}, not {load.expected}")
+    for _ in range(ROUNDS if load.share else 0):
+        sql(server, "drop database target with (force)", create, "checkpoint")
+        sql(f"{server}/target", TABLE.replace("lineitem", "copied"))
+        results.setdefault("share", []).append(measure(servers_share(load, f"{server}/target")))
     medians = {tool: statistics.median(seconds for seconds, _ in timed) for tool, timed in results.items()}
     cells = {
         tool: f"{medians[tool]:.3g} s, {max(peak for _, peak in timed):.0f} MB"
@@ -116,7 +134,9 @@ def compare(server: str, load: Load, tools: list[str]) -> list[str]:
     row = [
         load.title,
         *(cells.get(tool, "") for tool in tools),
+        f"{medians['share']:.3g} s" if load.share else "",
         f"{medians['DuckDB'] / medians['Tideload']:.2f}x",
+        load.goal,
     ]
     print(*row, sep="; ", file=sys.stderr)
     return row
@@ -128,7 +148,7 @@ def derive(server: str, name: str, *statements: str) -> str:
     return sql(f"{server}/{name}", *statements, "vacuum analyze", CHECK)
 
 
-def upserts(server: str, whole: str) -> list[Load]:
+def upserts(server: str, whole: str, files: Path) -> list[Load]:
     derive(server, "keyed", "alter table lineitem add primary key (l_orderkey, l_linenumber)")
     raise_price = "update lineitem set l_extendedprice = l_extendedprice + 1"
     changed = derive(server, "changed", f"{raise_price} where l_orderkey % 100 = 1")
@@ -143,9 +163,33 @@ def upserts(server: str, whole: str) -> list[Load]:
     replaced = sql(f"{server}/large", f"{CHECK} where l_orderkey % 20 = 11")
     parts = zip(*(map(Decimal, sums.split("|")) for sums in (whole, some, replaced)), strict=True)
     merged = "|".join(str(old + new - gone) for old, new, gone in parts)
+    sql(f"{server}/few", f"\\copy lineitem to '{files}/few' binary")
+    changes = ", ".join(f"{name} = excluded.{name}" for name in re.findall(r"l_\w+", TABLE))
+    upsert = f"insert into lineitem table s on conflict (l_orderkey, l_linenumber) do update set {changes}"
+    share = [["", "create temp table s (like lineitem)", f"\\copy s from '{files}/few' binary", upsert]]
     return [
-        Load("Upsert 200,000 rows, half new, into 2 million", f"{server}/few", merged, (), "keyed"),
-        Load("Upsert all 2 million, of which 1% changed", f"{server}/changed", changed, (), "keyed"),
+        Load(
+            "Upsert 200,000 rows, half new, into 2 million",
+            f"{server}/few",
+            merged,
+            (),
+            "keyed",
+            goal="2x, or 1.3 times the share",
+            share=share,
+        ),
+        Load(
+            "Upsert all 2 million, of which 1% changed", f"{server}/changed", changed, (), "keyed", goal="4x"
+        ),
+        Load("Replace them, no key", f"{server}/large", whole, (), "large", goal="1x", replaces=True),
+        Load(
+            "Replace them by key, 1% changed",
+            f"{server}/changed",
+            changed,
+            (),
+            "keyed",
+            goal="1x",
+            replaces=True,
+        ),
     ]
 
 
@@ -177,18 +221,42 @@ def main(wanted: list[str]) -> None:
             subprocess.run(psql(file, f"{server}/{name}"), check=True, stdout=subprocess.DEVNULL)
             expected[name] = sql(f"{server}/{name}", "vacuum analyze", CHECK)
         whole = expected["large"]
+        halves = [f"(select * from lineitem where ctid {operator} '(17800,0)')" for operator in ("<", ">=")]
+        for n, half in enumerate(halves):
+            sql(f"{server}/large", f"\\copy {half} to '{files}/{n}' binary")
+        writing = [["", f"\\copy copied from '{files}/{n}' binary"] for n in range(2)]
+        reading = [[f"{server}/large", f"copy {half} to '/dev/null' binary"] for half in halves]
+        parquet = str(files / "lineitem.parquet")
         loads = [
-            Load("CSV to a new PostgreSQL table", large, whole),
-            Load("PostgreSQL to PostgreSQL, no key", f"{server}/large", whole),
-            Load("A CSV of 1,000 rows", small, expected["small"]),
-            Load("PostgreSQL to Parquet", f"{server}/large", whole, (), file=str(files / "lineitem.parquet")),
-            *upserts(server, whole),
+            Load("CSV to a new PostgreSQL table", large, whole, goal="1.5x", share=writing),
+            Load(
+                "PostgreSQL to PostgreSQL, no key",
+                f"{server}/large",
+                whole,
+                goal="2x",
+                share=reading + writing,
+            ),
+            Load("A CSV of 1,000 rows", small, expected["small"], goal="3x"),
+            Load(
+                "PostgreSQL to Parquet",
+                f"{server}/large",
+                whole,
+                (),
+                file=parquet,
+                goal="1.5x",
+                share=reading,
+            ),
+            *upserts(server, whole, files),
         ]
         rows = [compare(server, load, tools) for load in loads]
         subprocess.run(tideload(f"{server}/large", other), check=True, stdout=sys.stderr)
-        rows.append(compare(server, Load("MariaDB to PostgreSQL", other, whole, ("dlt",)), tools))
+        rows.append(
+            compare(
+                server, Load("MariaDB to PostgreSQL", other, whole, ("dlt",), goal="2x the faster"), tools
+            )
+        )
         many_tables(server)
-    print_table(["load", *tools, "against DuckDB"], rows)
+    print_table(["load", *tools, "the server's share", "against DuckDB", "goal"], rows)
 
 
 if __name__ == "__main__":

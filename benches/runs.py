@@ -10,7 +10,7 @@ from datetime import datetime
 from statistics import median, quantiles
 
 from cluster import EMPTY, Cluster, cluster
-from harness import ROOT, TIDELOAD, measure, postgres, print_table, rabbitmq, sql
+from harness import ROOT, measure, postgres, print_table, rabbitmq, sql
 
 # A system under test: (runs, callers, pause in milliseconds) -> (runs a second, median delay).
 System = Callable[[int, int, int], tuple[float, float]]
@@ -73,12 +73,9 @@ def scale_rows(ours: Cluster) -> list[list[str]]:
         ["--job", "stuck", "--state", "running"],
         ["--job", "empty", "--state", "waiting"],
     ]
-    listing = [
-        [f"{name}={value}" for name, value in ours.environment.items() if name.startswith("TIDELOAD_")]
-        + [TIDELOAD, "runs", "list", *flags]
-        for flags in lists
-    ]
-    slowest = max(median(measure(["env", *command])[0] for _ in range(5)) for command in listing)
+    slowest = max(
+        median(measure(ours.command("runs", "list", *flags))[0] for _ in range(5)) for flags in lists
+    )
 
     schedule(ours, lambda n: f"{n % 60} 3 29 2 *")
     time.sleep(2)

@@ -95,7 +95,7 @@ impl Follower {
             }
         })
         .await?;
-        let steps = last.tasks.iter().filter(|task| !task.notification).count();
+        let steps = last.tasks.iter().filter(|task| !task.notification && task.part.is_empty()).count();
         if self.closes || steps > 1 || last.state() == RunState::TimedOut {
             (self.say)(closing_line(&last));
         }
@@ -103,7 +103,7 @@ impl Follower {
     }
 
     fn update(&mut self, task: &Task) {
-        let name = task_name(if self.is_job { &task.step } else { "" }, &task.tables);
+        let name = task_name(if self.is_job { &task.step } else { "" }, &task.part, &task.tables);
         let name = if name.is_empty() { name } else { format!("{}: ", name.trim_start_matches('/')) };
         let is_over = task.state().has_ended();
         if task.state() == TaskState::Running {
@@ -118,6 +118,10 @@ impl Follower {
         }
         if is_over && self.told.insert((task.number, None)) {
             self.bars.suspend(|| {
+                // The step's own task tells of a part's error, and has the result.
+                if !task.part.is_empty() {
+                    return output::tell(format!("{name}{}", task_line(task)));
+                }
                 details(task, &name).into_iter().for_each(output::tell);
                 for table in task.outcome.iter().flat_map(|outcome| &outcome.tables) {
                     (self.say)(format!("  {} -> {}", table.summary(), table.target));

@@ -36,7 +36,7 @@ impl Local {
             token: "local".to_owned(),
             lease: FOREVER,
             retention: FOREVER,
-            fires_cron: false,
+            is_transient: true,
         };
         let mut scheduler = Scheduler::start(settings, Store::in_memory(), queue.clone(), None);
         scheduler.opened().await?;

@@ -21,6 +21,14 @@ pub struct TaskSpec {
     pub input: Option<Arc<[u8]>>,
 }
 
+impl TaskSpec {
+    /// That of its first step.
+    pub fn progress(&self) -> Option<&ProgressSpec> {
+        let Work::Steps(steps) = &self.work else { return None };
+        steps.first().map(|(_, progress)| progress)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
@@ -73,6 +81,7 @@ pub fn context(
 
 /// How an incremental step finds and treats its watermark.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct ProgressSpec {
     /// Whose watermark it is: the job, the step and the parameters that it uses. `None` for a load
     /// from the command line, whose watermark belongs to its source and target.
@@ -84,6 +93,18 @@ pub struct ProgressSpec {
     /// The names of the job and the step.
     pub names: [String; 2],
     pub request: Option<WatermarkRequest>,
+    /// In a step with `from.parts`, once it has been divided.
+    pub division: Option<Division>,
+    /// The scheduler ends with the worker's process, and then nobody is left to tidy up.
+    pub is_transient: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Division {
+    /// The id of the task that made it, in hexadecimal, with `_` and the number of the attempt.
+    pub name: String,
+    /// The part to stage, from 0. `None`: all have been, and are to be committed.
+    pub part: Option<usize>,
 }
 
 /// A user's `watermarks set` or `reset`. The destination remembers the id, so it applies once.

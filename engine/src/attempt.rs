@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
 use crate::error::{Error, ErrorKind};
+use crate::large_rows::LargeRows;
 
 const MAX_LOG_LINES: usize = 200;
 const MAX_LOG_LINE_BYTES: usize = 2000;
@@ -24,6 +25,7 @@ pub struct Attempt {
     size: AtomicU64,
     committing: AtomicBool,
     log: Mutex<Vec<(DateTime<Utc>, String)>>,
+    pub(crate) large_rows: Arc<LargeRows>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +38,11 @@ pub struct Progress {
 impl Attempt {
     pub fn new(task: Uuid, number: u32, in_doubt: bool) -> Self {
         Self { task, number, in_doubt: in_doubt.into(), ..Self::default() }
+    }
+
+    /// The same attempt, for reading what is no part of its progress.
+    pub(crate) fn aside(&self) -> Arc<Self> {
+        Arc::new(Self { large_rows: self.large_rows.clone(), ..Self::new(self.task, self.number, false) })
     }
 
     /// Whether the task may have committed, or an earlier attempt still could, for all we know.
@@ -85,6 +92,7 @@ impl Attempt {
     }
 
     pub(crate) fn start_committing(&self) {
+        self.large_rows.end_turn();
         self.committing.store(true, Relaxed);
     }
 

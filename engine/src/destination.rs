@@ -2,6 +2,7 @@
 //! them, then commits them with the watermark and the task's mark, all or nothing.
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
 use crate::batch::{Batch, Encoding};
 use crate::checks::Checks;
@@ -97,6 +98,7 @@ impl Load {
 }
 
 /// Memos that a commit writes, if the one under `key` is still as the load found it.
+#[derive(Serialize, Deserialize)]
 pub struct Swap {
     pub key: String,
     pub expected: Option<String>,
@@ -122,6 +124,11 @@ pub trait Destination: Send + Sync {
     /// What an earlier attempt has left to finish, finished. The source is then not read.
     async fn resume(&mut self) -> Result<Option<Outcome>> {
         Ok(None)
+    }
+
+    /// Gets ready what every load needs, while the source is being opened.
+    async fn prepare(&self) -> Result<()> {
+        Ok(())
     }
 
     async fn target(&self, name: &str) -> Result<Target>;
@@ -168,6 +175,11 @@ pub trait Destination: Send + Sync {
         false
     }
 
+    /// Whether rows that need nothing of staging can be written as they come, in the commit's transaction.
+    async fn takes_directly(&self, _plan: &Plan) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Opens from one to `writers` ways into a new staging area, in place of the one that the
     /// plan's slot may have had.
     async fn stage(
@@ -194,6 +206,11 @@ pub struct Planned {
 pub trait Writer: Send {
     /// Takes rows with the columns of `Plan::staged`. Where the plan rejects, it takes none if it names a bad one.
     async fn write(&mut self, batch: Batch) -> Result<()>;
+
+    /// How many rows it would like at once, where each write waits for the server.
+    fn wanted_rows(&self) -> Option<usize> {
+        None
+    }
 
     /// Ends the writing, and says how many rows the destination has received.
     async fn finish(self: Box<Self>) -> Result<u64>;

@@ -1,10 +1,12 @@
-//! Moves a source's parts into staging, each in a task of its own. A lane holds one batch at a
-//! time, so a slow destination slows the source and memory stays flat.
+//! Moves a source's parts into staging, each in a task of its own. A lane reads one batch while it
+//! writes another, so a slow destination slows the source and memory stays flat.
 
 use std::sync::Arc;
 
 use arrow_array::new_null_array;
-use futures::StreamExt;
+use arrow_array::types::Int64Type;
+use futures::future::try_join;
+use futures::{FutureExt, StreamExt};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -14,10 +16,11 @@ use crate::column::Column;
 use crate::destination::Writer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::incremental::{Seen, Window};
+use crate::large_rows::LargeRows;
 use crate::outcome::Counts;
 use crate::plan::Plan;
 use crate::rejects::{Findings, hash_of};
-use crate::source::Part;
+use crate::source::{Part, gathered};
 use crate::value::describe_key;
 
 #[derive(Clone)]
@@ -26,27 +29,36 @@ pub struct Lane {
     checks: Checks,
     /// Where bad rows are rejected.
     findings: Option<Arc<Findings>>,
-    stages_places: bool,
+    /// What is added to the places that are staged, if they are.
+    places: Option<i64>,
     columns: Vec<Column>,
     /// To name a bad row by.
     source_key: Vec<usize>,
     key: Vec<usize>,
     newer_by: Option<usize>,
+    large_rows: Arc<LargeRows>,
     stop: CancellationToken,
 }
 
 impl Lane {
-    pub fn new(plan: &Plan, window: Option<Window>, checks: Checks, findings: Option<Arc<Findings>>) -> Self {
+    pub fn new(
+        plan: &Plan,
+        window: Option<Window>,
+        checks: Checks,
+        findings: Option<Arc<Findings>>,
+        large_rows: Arc<LargeRows>,
+    ) -> Self {
         let Plan { columns, source_key, key, .. } = plan.clone();
         Self {
             window,
             checks,
             findings,
-            stages_places: plan.stages_places(),
+            places: plan.places(),
             columns,
             source_key,
             key,
             newer_by: plan.newer_by(),
+            large_rows,
             stop: CancellationToken::new(),
         }
     }
@@ -61,12 +73,11 @@ impl Lane {
         let (mut counts, mut seen, mut bad) = (Counts::default(), Seen::default(), None::<Error>);
         while let Some(ended) = lanes.join_next().await {
             match ended? {
-                Ok((sent, filtered, lane_seen)) => {
-                    (counts.read, counts.filtered) =
-                        (counts.read + sent + filtered, counts.filtered + filtered);
+                Ok((own, lane_seen)) => {
+                    (counts.read, counts.filtered) = (counts.read + own.read, counts.filtered + own.filtered);
                     seen.merge(lane_seen);
                 }
-                // The other lanes end with the batch that they hold, which may have an earlier bad row.
+                // The other lanes end with the batches that they hold, which may have an earlier bad row.
                 Err(error) if error.place.is_some() => {
                     self.stop.cancel();
                     bad = bad.into_iter().chain([error]).min_by_key(|error| error.place);
@@ -77,31 +88,48 @@ impl Lane {
         bad.map_or(Ok((counts, seen)), Err)
     }
 
-    async fn run(self, mut part: Part, mut writer: Box<dyn Writer>) -> Result<(u64, u64, Seen)> {
-        let (mut sent, mut filtered, mut seen) = (0, 0, Seen::default());
-        while let Some(batch) = part.next().await.transpose()? {
-            match batch {
-                Batch::Arrow(read) => {
-                    let named = |error| self.name_row(error, &read);
-                    let rows = self.prepare(read.clone(), &mut seen).map_err(named)?;
-                    (sent, filtered) = (sent + rows.places.len() as u64, filtered + rows.filtered);
-                    self.write(&mut *writer, rows).await.map_err(named)?;
+    async fn run(self, part: Part, mut writer: Box<dyn Writer>) -> Result<(Counts, Seen)> {
+        let (mut counts, mut seen) = (Counts::default(), Seen::default());
+        let (mut part, mut ahead) = (gathered(part, writer.wanted_rows()), None);
+        while ahead.is_some() || !self.stop.is_cancelled() {
+            let alone = self.large_rows.alone().await;
+            let next = if let Some(next) = ahead.take() { next } else { part.next().await };
+            let Some(batch) = next.transpose()? else {
+                drop(alone);
+                let (sent, received) = (counts.kept(), writer.finish().await?);
+                if received != sent {
+                    return Err(Error::internal(format!(
+                        "{sent} rows were sent to staging, and {received} arrived"
+                    )));
                 }
-                encoded => {
-                    sent += encoded.len() as u64;
-                    writer.write(encoded).await?;
-                }
-            }
-            if self.stop.is_cancelled() {
-                return Ok((sent, filtered, seen));
+                break;
+            };
+            let passing = self.pass(batch, &mut *writer, &mut counts, &mut seen);
+            if self.large_rows.are_met() || self.stop.is_cancelled() {
+                passing.await?;
+            } else {
+                ahead = Some(try_join(part.next().map(Ok), passing).await?.0);
             }
         }
-        match writer.finish().await? {
-            received if received == sent => Ok((sent, filtered, seen)),
-            received => {
-                Err(Error::internal(format!("{sent} rows were sent to staging, and {received} arrived")))
-            }
-        }
+        Ok((counts, seen))
+    }
+
+    async fn pass(
+        &self,
+        batch: Batch,
+        writer: &mut dyn Writer,
+        counts: &mut Counts,
+        seen: &mut Seen,
+    ) -> Result<()> {
+        let Batch::Arrow(read) = batch else {
+            counts.read += batch.len() as u64;
+            return writer.write(batch).await;
+        };
+        let named = |error| self.name_row(error, &read);
+        let rows = self.prepare(read.clone(), seen).map_err(named)?;
+        counts.read += rows.places.len() as u64 + rows.filtered;
+        counts.filtered += rows.filtered;
+        self.write(writer, rows).await.map_err(named)
     }
 
     fn prepare(&self, mut rows: Rows, seen: &mut Seen) -> Result<Rows> {
@@ -146,7 +174,11 @@ impl Lane {
     async fn write(&self, writer: &mut dyn Writer, rows: Rows) -> Result<()> {
         let mut pending = vec![rows];
         while let Some(rows) = pending.pop() {
-            let staged = if self.stages_places { rows.clone().with_places() } else { rows.clone() };
+            let mut staged = rows.clone();
+            staged.columns.extend(
+                self.places
+                    .map(|first| Arc::new(rows.places.unary::<_, Int64Type>(|place| place + first)) as _),
+            );
             let Err(error) = writer.write(Batch::Arrow(staged)).await else { continue };
             let row = rows
                 .places

@@ -4,7 +4,7 @@
 mod attempt;
 mod batch;
 mod checks;
-mod child_tables;
+
 mod column;
 mod connectors;
 mod database;
@@ -14,9 +14,11 @@ mod error;
 mod import;
 mod incremental;
 mod lanes;
+mod large_rows;
 mod only_new;
 mod order;
 mod outcome;
+mod parts;
 mod plan;
 mod preview;
 mod rejects;
@@ -111,7 +113,10 @@ impl Engine {
                     replay: None,
                     is_child: false,
                 };
-                import::run(&self.connectors, steps.iter().map(import).collect(), attempt).await
+                match &steps[..] {
+                    [only] if step.has_parts() => parts::run(&self.connectors, import(only), attempt).await,
+                    _ => import::run(&self.connectors, steps.iter().map(import).collect(), attempt).await,
+                }
             }
         }
     }
@@ -146,6 +151,21 @@ impl Engine {
 
     async fn fence(&self, spec: &TaskSpec, attempt: &Arc<Attempt>, fence: u32) -> Result<Option<Outcome>> {
         let outcome = match writing_step(spec).and_then(|step| Some((step, step.action()?))) {
+            Some((step, Action::Import { to, .. })) if step.has_parts() => {
+                let mut database =
+                    self.connectors.database(&Endpoint::of(spec, &to.connection)?, attempt).await?;
+                let outcome = database.fence(fence).await?;
+                // The division that the scheduler names is still to be committed.
+                let named = spec
+                    .progress()
+                    .and_then(|progress| progress.division.as_ref())
+                    .filter(|_| outcome.is_none());
+                let is_over = |name: &str| {
+                    (1..fence).any(|number| name == attempt.tag_of(number))
+                        && named.is_none_or(|named| named.name != name)
+                };
+                database.end_divisions(is_over).await.map(|()| outcome)?
+            }
             Some((step, Action::Import { .. })) => {
                 self.connectors.destination(spec, step, attempt).await?.fence(fence).await?
             }

@@ -16,6 +16,12 @@ pub struct Outcome {
     /// For tables that committed together, each one's own.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tables: Vec<Outcome>,
+    /// The rows that a part has staged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub staged: Option<u64>,
+    /// The task has committed nothing yet, and has divided its source into this many.
+    #[serde(skip)]
+    pub parts: u32,
     /// What a step with `from.tables` found.
     #[serde(skip)]
     pub groups: Vec<Vec<TablePair>>,

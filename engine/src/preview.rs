@@ -11,7 +11,7 @@ use tideload_common::task::TaskSpec;
 use crate::attempt::Attempt;
 use crate::batch::{ColumnReader, Rows};
 use crate::checks::Checks;
-use crate::connectors::{Connectors, Endpoint};
+use crate::connectors::{Choice, Connectors, Endpoint};
 use crate::database::{self, Records, Rehearsal, Rehearsed, Session};
 use crate::destination::{Destination, Load, Target};
 use crate::error::{Error, Result};
@@ -86,7 +86,7 @@ impl Previewer<'_> {
             self.spec.input = Some(records.into_bytes().into());
         }
         let (from, Self { connectors, spec, step, attempt, .. }) = (from.clone(), &self);
-        let source = connectors.source(spec, &from, None, attempt).await?;
+        let source = connectors.source(spec, &from, Choice::All, attempt).await?;
         let transformed =
             Transform { connectors, spec, step, attempt, is_preview: true }.apply(source, None).await?;
         notes.extend(transformed.notes);
@@ -136,7 +136,7 @@ impl Previewer<'_> {
         let named = Target::named(None, name.to_owned(), name.to_owned());
         let (destination, target): (Box<dyn Destination>, _) = match &rehearsal {
             Some(rehearsal) if to.sql.is_some() => (
-                Box::new(Records::new(rehearsal.database(), to.clone(), context.clone())),
+                Box::new(Records::new(rehearsal.database(), to.clone(), context.clone())?),
                 Target { name: "the statement".to_owned(), ..named },
             ),
             Some(rehearsal) => (Box::new(rehearsal.database()), rehearsal.target(name).await?),

@@ -10,7 +10,7 @@ use tideload_common::definition::{self, Connection};
 use tideload_common::position::Position;
 use tideload_common::template::{self, BoundSql};
 
-use crate::batch::{Batch, Encoding, Rows};
+use crate::batch::{BATCH_BYTES, Batch, Encoding, Rows};
 use crate::column::Column;
 use crate::destination::Target;
 use crate::error::Result;
@@ -35,6 +35,26 @@ pub fn blocking_parts(
     (0..count).map(part).collect()
 }
 
+/// The same rows in batches of `count`, as far as those stay small.
+pub fn gathered(part: Part, count: Option<usize>) -> Part {
+    let Some(count) = count else { return part };
+    stream::try_unfold((part.fuse(), None), move |(mut part, left): (_, Option<Rows>)| async move {
+        let mut held = Vec::from_iter(left);
+        let (mut rows, mut bytes) = (held.iter().map(|rows| rows.places.len()).sum::<usize>(), 0);
+        while rows < count
+            && bytes < 8 * BATCH_BYTES
+            && let Some(batch) = part.next().await
+        {
+            let more = held.push_mut(batch?.into_rows()?);
+            (rows, bytes) = (rows + more.places.len(), bytes + more.size());
+        }
+        let Some(mut all) = Rows::concat(held)? else { return Ok(None) };
+        let left = (rows > count).then(|| all.split_off(count));
+        Ok(Some((Batch::Arrow(all), (part, left))))
+    })
+    .boxed()
+}
+
 /// The rows of all parts, one part after another.
 pub fn rows_of(parts: Vec<Part>) -> BoxStream<'static, Result<Rows>> {
     stream::iter(parts).flatten().map(|batch| batch?.into_rows()).boxed()
@@ -45,6 +65,8 @@ pub fn rows_of(parts: Vec<Part>) -> BoxStream<'static, Result<Rows>> {
 pub struct Selection {
     pub relation: Relation,
     pub filter: Option<BoundSql>,
+    /// None of its SQL is the user's.
+    pub is_plain: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -66,7 +88,15 @@ impl Selection {
         let view = table.as_ref().and_then(|table| connection.views.get(table.trim_matches('"')));
         let relation = sql(view.or(from.query.as_ref()))?.map(Relation::Query).or(table.map(Relation::Table));
         let filter = sql(from.filter.as_ref())?;
-        Ok(relation.map(|relation| Self { relation, filter }))
+        let is_plain = filter.is_none() && matches!(relation, Some(Relation::Table(_)));
+        Ok(relation.map(|relation| Self { relation, filter, is_plain }))
+    }
+
+    /// Only those of its rows that meet a `condition` of ours.
+    pub fn within(self, condition: &BoundSql) -> Self {
+        let filter =
+            self.filter.map(|own| own.within("(", "\n) and ")).unwrap_or_default().followed_by(condition);
+        Self { filter: Some(filter), ..self }
     }
 
     /// The `from` item, given the table's SQL name, and the filter. `hole` spells the nth value.
@@ -191,8 +221,8 @@ pub struct Read {
     /// For each, whether that kind is just the source's own guess, and so must not change a value's spelling.
     pub guessed: Vec<bool>,
     pub encoding: Encoding,
-    /// Whether rows in another encoding than Arrow end with their place.
-    pub places: bool,
+    /// Rows in another encoding than Arrow end with their place, to which this is added.
+    pub places: Option<i64>,
     /// Rows below this position in this column are not needed. A source may yield them anyway.
     pub since: Option<(usize, Position)>,
     /// Only rows with one of these values, in their text form, in each of these columns are needed.
@@ -237,6 +267,9 @@ impl Read {
 pub trait Source: Send + Sync {
     fn shape(&self) -> &Shape;
 
+    /// Is told early of the `parts` that it will be read in.
+    fn expect_read(&self, _parts: usize) {}
+
     /// Starts reading. Together the parts hold each row once, as of one moment.
     async fn read(&mut self, read: Read) -> Result<Vec<Part>>;
 
@@ -268,6 +301,11 @@ pub trait Source: Send + Sync {
     /// What a person should know of the read that has just ended.
     fn notes(&self) -> Vec<String> {
         Vec::new()
+    }
+
+    /// In the source's own SQL, a condition that keeps at least the rows from `bound` on, if it has one.
+    fn window(&self, _column: usize, _bound: Position) -> Option<String> {
+        None
     }
 
     /// The source's clock, in microseconds since 1970.

@@ -10,7 +10,7 @@ use tideload_common::{suggest, template};
 
 use crate::attempt::Attempt;
 use crate::column::{Column, folded};
-use crate::connectors::{Connectors, Endpoint};
+use crate::connectors::{Choice, Connectors, Endpoint};
 use crate::database::{Listed, TableName, quote};
 use crate::error::{Error, Result};
 use crate::order::{self, Edge};
@@ -42,7 +42,7 @@ pub async fn find(
         async move {
             match is_view {
                 true => Ok(connectors
-                    .source(spec, &step.for_table(&pair).from.unwrap_or_default(), None, attempt)
+                    .source(spec, &step.for_table(&pair).from.unwrap_or_default(), Choice::All, attempt)
                     .await?
                     .shape()
                     .columns

@@ -65,6 +65,7 @@ impl Outcome {
     pub fn summary(&self) -> String {
         let counts = self.counts.unwrap_or_default();
         match (self.target.as_str(), counts.written) {
+            _ if let Some(staged) = self.staged => format!("{} staged", grouped(staged)),
             _ if !self.tables.is_empty() => counts.to_string(),
             ("", 0) => "done".to_owned(),
             ("", written) => format!("done, {} written", grouped(written)),

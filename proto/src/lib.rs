@@ -28,9 +28,10 @@ pub fn time(timestamp: Option<Timestamp>) -> Option<DateTime<Utc>> {
     timestamp?.try_into().ok()
 }
 
-/// A task's step, with its table or tables.
-pub fn task_name(step: &str, tables: &[String]) -> String {
+/// A task's step, with its part, its table or its tables.
+pub fn task_name(step: &str, part: &str, tables: &[String]) -> String {
     match tables {
+        [] if !part.is_empty() => format!("{step}/{part}"),
         [] => step.to_owned(),
         [table] => format!("{step}/{table}"),
         [first, others @ ..] => format!("{step}/{first} and {} more", others.len()),

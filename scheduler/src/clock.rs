@@ -61,6 +61,7 @@ async fn next_due(shared: &Shared) -> Result<(Time, Option<Time>), Status> {
     let first = |table| format!("(select min(due_at) from {table} where due_at is not null)");
     let sql = format!("select now(), {}, {}, {}", first("runs"), first("tasks"), first("jobs"));
     let row = &shared.store.connect().await?.query(&sql, []).await?[0];
-    let due = [row.optional(1)?, row.optional(2)?, row.optional(3)?.filter(|_| shared.settings.fires_cron)];
+    let due =
+        [row.optional(1)?, row.optional(2)?, row.optional(3)?.filter(|_| !shared.settings.is_transient)];
     Ok((Time(row.int(0)?), due.into_iter().flatten().min().map(Time)))
 }

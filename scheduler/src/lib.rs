@@ -51,8 +51,8 @@ pub struct Settings {
     pub lease: Duration,
     /// How long a run is kept after it has ended.
     pub retention: Duration,
-    /// Off where jobs are run once and the process ends.
-    pub fires_cron: bool,
+    /// Jobs are run once, and then the process ends. No cron time fires.
+    pub is_transient: bool,
 }
 
 impl Settings {

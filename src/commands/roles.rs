@@ -104,7 +104,7 @@ fn start(
         token,
         lease: scheduling.lease,
         retention: scheduling.retention,
-        fires_cron: true,
+        is_transient: false,
     };
     Scheduler::start(settings, store, queue, Some(listener))
 }

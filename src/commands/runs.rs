@@ -137,7 +137,11 @@ fn describe(run: &Run) -> String {
             .map(|(name, value)| format!("  {name:<16}{value}")),
     );
     for task in &run.tasks {
-        lines.push(format!("\n{}: {}", tideload_proto::task_name(&task.step, &task.tables), task_line(task)));
+        lines.push(format!(
+            "\n{}: {}",
+            tideload_proto::task_name(&task.step, &task.part, &task.tables),
+            task_line(task)
+        ));
         lines.extend(task.attempts.iter().map(|attempt| {
             let result = if attempt.finished_at.is_some() { &attempt.result } else { "running" };
             format!(

@@ -93,6 +93,8 @@ fn outcome(outcome: Outcome) -> proto::Outcome {
         notes: outcome.notes,
         rejects: outcome.rejects.into_iter().map(reject).collect(),
         has_more_rejects: outcome.has_more,
+        parts: outcome.parts,
+        staged: outcome.staged,
         tables: outcome.tables.into_iter().map(self::outcome).collect(),
         groups: outcome
             .groups

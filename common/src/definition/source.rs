@@ -34,6 +34,9 @@ pub struct Source {
 
     #[serde(default, skip_serializing_if = "is_default")]
     pub only_new: bool,
+    /// How many tasks read it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parts: Option<u32>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub format: Option<Format>,
     #[serde(default, skip_serializing_if = "is_default")]

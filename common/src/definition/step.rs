@@ -115,6 +115,10 @@ impl Step {
         self.from.as_ref().is_some_and(|from| !from.tables.is_empty())
     }
 
+    pub fn has_parts(&self) -> bool {
+        self.from.as_ref().is_some_and(|from| from.parts > Some(1))
+    }
+
     pub fn takes_input(&self) -> bool {
         self.from.as_ref().is_some_and(|from| from.input)
     }

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use handlebars::{Handlebars, RenderError, RenderErrorReason, Template};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
-pub use sql::{BoundSql, Form, check_sql, render_sql};
+pub use sql::{BoundSql, Form, SqlTemplate, check_sql, render_sql};
 
 static TEXT: LazyLock<Handlebars<'static>> = LazyLock::new(|| {
     let mut registry = Handlebars::new();

@@ -24,7 +24,7 @@ static SQL: LazyLock<Handlebars<'static>> = LazyLock::new(|| {
 });
 
 /// A statement with holes: `text[0]`, a hole for `values[0]`, `text[1]`, and so on.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BoundSql {
     text: Vec<String>,
     pub values: Vec<Option<String>>,
@@ -52,7 +52,30 @@ impl Form {
     }
 }
 
+impl From<&str> for BoundSql {
+    fn from(sql: &str) -> Self {
+        Self { text: vec![sql.to_owned()], ..Self::default() }
+    }
+}
+
 impl BoundSql {
+    /// One value, and nothing else.
+    pub fn value(form: Form, text: &str) -> Self {
+        let mut sql = Self::default();
+        sql.push_value((form, Some(text.to_owned())));
+        sql
+    }
+
+    pub fn followed_by(mut self, more: &Self) -> Self {
+        for (n, text) in more.text.iter().enumerate() {
+            if n > 0 {
+                self.push_value((more.forms[n - 1], more.values[n - 1].clone()));
+            }
+            self.push_text(text);
+        }
+        self
+    }
+
     /// Each value with its form.
     pub fn bound(&self) -> impl Iterator<Item = (Option<&str>, Form)> {
         self.values.iter().map(Option::as_deref).zip(self.forms.iter().copied())
@@ -94,13 +117,24 @@ impl BoundSql {
     }
 }
 
-/// Renders a SQL template.
-pub fn render_sql(template: &str, context: &Value) -> Result<BoundSql, String> {
-    if !template.contains("{{") {
-        return Ok(BoundSql { text: vec![template.to_owned()], ..BoundSql::default() });
+/// A SQL template that is read once, to be rendered many times.
+pub struct SqlTemplate(Handlebars<'static>);
+
+impl SqlTemplate {
+    pub fn new(template: &str) -> Result<Self, String> {
+        check_sql(template)?;
+        let mut registry = SQL.clone();
+        registry.register_template_string("", through_bind(template)).map_err(|error| error.to_string())?;
+        Ok(Self(registry))
     }
-    check_sql(template)?;
-    separate(&SQL.render_template(&through_bind(template), context).map_err(explain)?)
+
+    pub fn render(&self, context: &Value) -> Result<BoundSql, String> {
+        separate(&self.0.render("", context).map_err(explain)?)
+    }
+}
+
+pub fn render_sql(template: &str, context: &Value) -> Result<BoundSql, String> {
+    if template.contains("{{") { SqlTemplate::new(template)?.render(context) } else { Ok(template.into()) }
 }
 
 /// Checks a SQL template's syntax, and that it pastes nothing.

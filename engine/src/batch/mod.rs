@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 pub use arrow::{column_of, from_arrow, to_decimals};
 use arrow_array::{ArrayRef, BooleanArray, Int64Array};
+use arrow_select::concat::concat;
 pub use builder::{BatchBuilder, ColumnBuilder, convert};
 use bytes::Bytes;
 pub use reader::ColumnReader;
@@ -130,6 +131,36 @@ impl Rows {
         let predicate = arrow_select::filter::FilterBuilder::new(keep).optimize().build();
         let columns = self.columns.iter().map(|column| predicate.filter(column)).collect::<Result<_, _>>()?;
         Ok(Self { columns, places: kept.iter().map(|&row| self.places.value(row)).collect(), ..self })
+    }
+
+    /// About how many bytes they have.
+    pub fn size(&self) -> usize {
+        self.columns.iter().filter_map(|column| column.to_data().get_slice_memory_size().ok()).sum()
+    }
+
+    pub fn concat(mut all: Vec<Self>) -> Result<Option<Self>> {
+        if all.len() < 2 {
+            return Ok(all.pop());
+        }
+        let column = |index: usize| concat(&Vec::from_iter(all.iter().map(|rows| &*rows.columns[index])));
+        let places =
+            Int64Array::from_iter_values(all.iter().flat_map(|rows| rows.places.values().iter().copied()));
+        let mut whole = Self::new((0..all[0].columns.len()).map(column).collect::<Result<_, _>>()?, places);
+        let mut before = 0;
+        for rows in all {
+            whole.bad.extend(rows.bad.into_iter().map(|bad| Bad { row: before + bad.row, ..bad }));
+            (before, whole.filtered) = (before + rows.places.len(), whole.filtered + rows.filtered);
+        }
+        Ok(Some(whole))
+    }
+
+    /// Keeps the first `count`, and gives the others.
+    pub fn split_off(&mut self, count: usize) -> Self {
+        let later =
+            self.bad.extract_if(.., |bad| bad.row >= count).map(|bad| Bad { row: bad.row - count, ..bad });
+        let rest = Self { bad: later.collect(), ..self.slice(count, self.places.len() - count) };
+        Self { columns: self.columns, places: self.places, .. } = self.slice(0, count);
+        rest
     }
 
     /// Without what is noted of them.

@@ -17,9 +17,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tideload_common::definition::{self, Connection, Step};
 use tideload_common::location::{self, Location};
-use tideload_common::task::{ProgressSpec, TaskSpec, Work};
-use tideload_common::template;
+use tideload_common::task::TaskSpec;
+use tideload_common::template::{self, BoundSql};
 
+use self::files::{Listing, Survey};
 use self::shelf::Shelf;
 use crate::attempt::Attempt;
 use crate::database::{Database, Dialect, Records, Rehearsal, Session, SpentMarks};
@@ -82,14 +83,46 @@ impl<'a> Endpoint<'a> {
         tokio::task::block_in_place(|| dataset::tables(&dataset::Home::new(self.shelf()?, &name)?))
     }
 
+    pub fn selection(
+        &self,
+        from: &definition::Source,
+        context: &serde_json::Value,
+    ) -> Result<Option<Selection>> {
+        Selection::of(from, self.connection, context).map_err(Error::definition)
+    }
+
+    /// The files of each of up to `count` parts, and what their first rows say of all.
+    pub fn divide_files(
+        &self,
+        from: &definition::Source,
+        context: &serde_json::Value,
+        new_files: Option<&mut NewFiles>,
+        count: usize,
+        attempt: &Arc<Attempt>,
+    ) -> Result<Option<(Vec<Vec<Listing>>, Survey)>> {
+        let pattern = pattern(from, context)?.unwrap_or_default();
+        tokio::task::block_in_place(|| {
+            files::divide(&self.shelf()?, pattern, from, new_files, count, attempt)
+        })
+    }
+
     fn is_not(&self, what: &str) -> Error {
         Error::definition(format!("the connection `{}` is not {what}", self.name))
     }
 }
 
-fn progress(spec: &TaskSpec) -> ProgressSpec {
-    let Work::Steps(steps) = &spec.work else { return ProgressSpec::default() };
-    steps.first().map(|(_, progress)| progress.clone()).unwrap_or_default()
+fn pattern(from: &definition::Source, context: &serde_json::Value) -> Result<Option<String>> {
+    from.files.as_ref().map(|files| template::render(files, context)).transpose().map_err(Error::definition)
+}
+
+/// Which of the rows that `from` selects.
+pub enum Choice<'a> {
+    All,
+    /// The files that have not been loaded.
+    New(&'a mut NewFiles),
+    /// Those that meet a condition on the key.
+    Keys(&'a BoundSql),
+    Files(&'a [Listing], &'a Survey),
 }
 
 /// What tells one set of our own tables from another: the URL, the work schema and the folder.
@@ -106,20 +139,18 @@ impl Connectors {
         &self,
         spec: &TaskSpec,
         from: &definition::Source,
-        new_files: Option<&mut NewFiles>,
+        choice: Choice<'_>,
         attempt: &Arc<Attempt>,
     ) -> Result<Box<dyn Source>> {
         if from.input {
             return files::of_input(spec.input.as_deref(), from, attempt).await;
         }
         let (at, attempt) = (Endpoint::of(spec, &from.connection)?, attempt.clone());
-        let selection = Selection::of(from, at.connection, &spec.context).map_err(Error::definition)?;
-        let files = from
-            .files
-            .as_ref()
-            .map(|files| template::render(files, &spec.context))
-            .transpose()
-            .map_err(Error::definition)?;
+        let mut selection = at.selection(from, &spec.context)?;
+        if let Choice::Keys(range) = choice {
+            selection = selection.map(|selection| selection.within(range));
+        }
+        let files = pattern(from, &spec.context)?;
         Ok(match (&at.location, selection, files) {
             _ if from.dataset.is_some() => at.dataset(from, &spec.context)?.swap_remove(0).1,
             (Location::Http(url), ..) => http::open(url, &at, spec, from, &attempt).await?,
@@ -135,7 +166,15 @@ impl Connectors {
             (Location::Odbc(settings), Some(selection), None) => {
                 Box::new(odbc::Reader::open(settings, selection, attempt).await?)
             }
-            (.., Some(pattern)) => files::matching(&at.shelf()?, pattern, from, new_files, &attempt).await?,
+            (.., Some(pattern)) => match choice {
+                Choice::Files(listed, survey) => tokio::task::block_in_place(|| {
+                    files::read_share(&at.shelf()?, pattern, from, (listed, survey), &attempt)
+                })?,
+                Choice::New(new_files) => {
+                    files::matching(&at.shelf()?, pattern, from, Some(new_files), &attempt).await?
+                }
+                _ => files::matching(&at.shelf()?, pattern, from, None, &attempt).await?,
+            },
             (.., None) => return Err(at.is_not("a database")),
         })
     }
@@ -152,11 +191,14 @@ impl Connectors {
             _ if to.dataset.is_some() => {
                 Box::new(dataset::Dataset::open(at.shelf()?, step, &spec.context, attempt.clone())?)
             }
-            (_, Some(_), _) => {
-                Box::new(folder::Folder::open(at.shelf()?, step, &progress(spec), attempt.clone())?)
-            }
+            (_, Some(_), _) => Box::new(folder::Folder::open(
+                at.shelf()?,
+                step,
+                &spec.progress().cloned().unwrap_or_default(),
+                attempt.clone(),
+            )?),
             (_, None, Some(_)) => {
-                Box::new(Records::new(self.database(&at, attempt).await?, to.clone(), spec.context.clone()))
+                Box::new(Records::new(self.database(&at, attempt).await?, to.clone(), spec.context.clone())?)
             }
             (_, None, None) => Box::new(self.database(&at, attempt).await?),
         })

@@ -127,7 +127,10 @@ impl Database {
         let checks_each_row = self.dialect().checks_each_row();
         let matters = |merge: &Merge| {
             merge.plan.target.exists
-                && (merges.len() > 1 || checks_each_row || merge.removes_missing() || merge.plan.rejects)
+                && (merges.len() > 1
+                    || checks_each_row
+                    || (merge.removes_missing() && merge.is_by_key())
+                    || merge.plan.rejects)
         };
         let keys = if merges.iter().any(matters) { self.session.foreign_keys().await? } else { Vec::new() };
         let edge = |key: &ForeignKey| {
@@ -169,8 +172,8 @@ impl Database {
             self.write_memo(&target.refresh_memo(), run).await?;
         }
         let deletes = plan.mode == Mode::Replace || plan.to.delete_missing;
-        let has_rows =
-            target.exists && (deletes || advance.is_some()) && self.has_rows(&target.sql()).await?;
+        let has_rows = self.staged[&plan.slot].removed > 0
+            || (target.exists && (deletes || advance.is_some()) && self.has_rows(&target.sql()).await?);
         if !target.exists || deletes || (advance.is_some() && !has_rows && counts.read > 0) {
             self.forget_watermarks(&target.key, advance.as_ref().map(|advance| advance.key.as_str())).await?;
         }

@@ -1,7 +1,7 @@
 //! The DDL of a load. It only creates, adds and widens.
 
 use super::merge::Merge;
-use super::{INDEX_EXISTS, PLACE, quote};
+use super::quote;
 use crate::column::Column;
 use crate::error::{Error, Result};
 
@@ -53,8 +53,12 @@ impl Merge<'_> {
     /// Puts staging in the new target's place, and only then builds its primary key.
     pub async fn rename_into_place(&self) -> Result<()> {
         let (plan, staging) = (self.plan, self.staging);
+        let ours: Vec<String> = plan.staged()[plan.written..]
+            .iter()
+            .map(|column| format!("drop column {}", quote(&column.name)))
+            .collect();
         let statements = [
-            plan.stages_places().then(|| format!("alter table {staging} drop column {PLACE}")),
+            (!ours.is_empty()).then(|| format!("alter table {staging} {}", ours.join(", "))),
             Some(format!("alter table {staging} rename to {}", quote(&plan.target.table))),
             (!plan.key.is_empty())
                 .then(|| format!("alter table {} add primary key ({})", self.target, self.key_names())),
@@ -64,11 +68,7 @@ impl Merge<'_> {
 
     pub async fn index(&self) -> Result<()> {
         for columns in &self.plan.indexes {
-            match self.database.execute(&self.dialect.create_index(&self.plan.target, columns)).await {
-                // Not every catalog lists indexes.
-                Err(error) if error.code.as_deref() != Some(INDEX_EXISTS) => return Err(error),
-                _ => {}
-            }
+            self.database.index(&self.dialect.create_index(&self.plan.target, columns)).await?;
         }
         Ok(())
     }

@@ -138,14 +138,14 @@ impl<'a> Merge<'a> {
     pub async fn prepare_join(&mut self) -> Result<()> {
         self.is_distinct = self.proves_distinct().await;
         if self.is_by_key() && self.load.outcome.counts.read > 0 {
-            self.database.execute(&self.dialect.prepare_join(self.staging, &self.key_names())).await?;
+            self.database.index(&self.dialect.prepare_join(self.staging, &self.key_names())).await?;
         }
         Ok(())
     }
 
     /// Refuses a NULL in the key, and text that the database cannot read or would round.
     pub async fn check_values(&self) -> Result<()> {
-        for (index, column) in self.plan.columns.iter().enumerate() {
+        for (index, column) in self.plan.columns.iter().enumerate().filter(|_| !self.plan.is_direct) {
             let (staged, value) = (format!("s.{}", quote(&column.name)), self.value("s", column));
             if self.plan.key.contains(&index) && self.plan.sources[index].1.nullable {
                 let error = Error::bad_row("a key cannot be NULL")
@@ -262,6 +262,14 @@ impl<'a> Merge<'a> {
 
     pub async fn delete(&self, counts: &mut Counts) -> Result<()> {
         let Some(doomed) = self.doomed() else { return Ok(()) };
+        if self.plan.is_direct {
+            counts.removed = self
+                .database
+                .session
+                .replace_directly(self.plan, &self.database.staged[&self.plan.slot])
+                .await?;
+            return Ok(());
+        }
         if self.plan.mode == Mode::Delete {
             counts.written = self.count_matched(self.staging, "1 = 1").await?;
             counts.unmatched = counts.kept() - counts.superseded - counts.written;
@@ -274,6 +282,10 @@ impl<'a> Merge<'a> {
     /// Updates and inserts, by the mode, and accounts for the rows that `sift` has left.
     pub async fn put(&self, counts: &mut Counts) -> Result<()> {
         let (mode, mut staged) = (self.plan.mode, counts.kept() - counts.superseded - counts.unchanged);
+        if self.plan.is_direct {
+            counts.written = staged;
+            return self.renumber(&self.target).await;
+        }
         if self.becomes_target {
             counts.written = staged;
             return self.rename_into_place().await;

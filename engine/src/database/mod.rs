@@ -6,6 +6,7 @@ mod checks;
 mod commit;
 mod define;
 mod dialect;
+mod division;
 mod ledger;
 mod merge;
 mod name;
@@ -22,9 +23,11 @@ mod weed;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
 pub use dialect::{Dialect, JoinedUpdate, Narrowing, OwnTypes, index_name};
+pub use division::shared_staging;
 pub use name::{TableName, quote, quoted_list, respell};
 pub use records::{Records, bindable, record};
 pub use rehearsal::{Rehearsal, Rehearsed};
@@ -51,6 +54,11 @@ pub const INDEX_EXISTS: &str = "42S11";
 
 pub const STAGING_PREFIX: &str = "_tideload_stage_";
 
+/// The name of the table that `attempt` stages the plan's rows in.
+pub fn staging_name(plan: &Plan, attempt: &Attempt) -> String {
+    plan.shared_staging.clone().unwrap_or_else(|| format!("{STAGING_PREFIX}{}_{}", attempt.tag(), plan.slot))
+}
+
 /// The plan's own columns, as SQL.
 const POSITION: &str = "\"_tideload_position\"";
 const HASH: &str = "\"_tideload_hash\"";
@@ -63,11 +71,22 @@ pub struct Database {
     spent_marks: SpentMarks,
     /// By slot.
     staged: BTreeMap<usize, Staging>,
+    /// Our own tables have been found in order.
+    is_prepared: AtomicBool,
+    /// A transaction has been begun early.
+    has_begun: AtomicBool,
 }
 
 impl Database {
     pub fn new(session: Box<dyn Session>, attempt: Arc<Attempt>, spent_marks: SpentMarks) -> Self {
-        Self { session, attempt, spent_marks, staged: BTreeMap::new() }
+        Self {
+            session,
+            attempt,
+            spent_marks,
+            staged: BTreeMap::new(),
+            is_prepared: false.into(),
+            has_begun: false.into(),
+        }
     }
 
     fn dialect(&self) -> &'static dyn Dialect {
@@ -81,7 +100,9 @@ impl Database {
     }
 
     async fn transaction<T>(&self, wait: Wait, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.session.begin(wait).await?;
+        if !self.has_begun.swap(false, Relaxed) {
+            self.session.begin(wait).await?;
+        }
         match work.await {
             Ok(value) => self.session.end("commit").await.map(|()| value),
             Err(error) => {
@@ -108,8 +129,35 @@ impl Database {
         Ok(done)
     }
 
+    /// Begins the next `transaction` early, for rows that are written in it.
+    async fn begin(&self, wait: Wait) -> Result<()> {
+        self.session.begin(wait).await.map(|()| self.has_begun.store(true, Relaxed))
+    }
+
+    /// Undoes what was begun early, if it has not come to its commit.
+    async fn abandon(&self) {
+        if self.has_begun.swap(false, Relaxed) {
+            // If this fails the connection is gone, and the transaction with it.
+            let _ = self.session.end("rollback").await;
+        }
+    }
+
+    async fn drop_staging(&self, staging: &Staging) {
+        if !staging.is_direct {
+            self.session.drop_staging(staging).await;
+        }
+    }
+
     async fn execute(&self, sql: &str) -> Result<u64> {
         self.session.execute(sql, &[]).await
+    }
+
+    /// Not every catalog lists indexes, and an earlier attempt may have made this one.
+    async fn index(&self, create: &str) -> Result<()> {
+        match self.execute(create).await {
+            Err(error) if error.code.as_deref() != Some(INDEX_EXISTS) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// The first value of a query's first row, as a number.
@@ -131,6 +179,11 @@ impl Destination for Database {
         self.end_attempts(fence).await?;
         self.prepare_state().await?;
         self.transaction(Wait::Briefly, self.raise_fence(fence)).await
+    }
+
+    async fn prepare(&self) -> Result<()> {
+        self.prepare_state().await?;
+        self.end_divisions(|_| false).await
     }
 
     async fn target(&self, name: &str) -> Result<Target> {
@@ -191,18 +244,29 @@ impl Destination for Database {
         self.session.takes(encoding, source, target)
     }
 
+    async fn takes_directly(&self, plan: &Plan) -> Result<bool> {
+        self.session.takes_directly(plan).await
+    }
+
     async fn stage(
         &mut self,
         plan: &Plan,
         _: Option<&Advance>,
         writers: usize,
     ) -> Result<Vec<Box<dyn Writer>>> {
+        self.abandon().await;
         for earlier in
             [plan.slot, weed::ASIDE + plan.slot].map(|slot| self.staged.remove(&slot)).into_iter().flatten()
         {
-            self.session.drop_staging(&earlier).await;
+            self.drop_staging(&earlier).await;
         }
         self.check_rights(plan).await?;
+        if plan.is_direct {
+            self.begin(Wait::AsConfigured).await?;
+            self.lock(&plan.target.key, plan.appends).await?;
+            let target = Staging { is_direct: true, ..self.session.create_staging(plan, 1).await? };
+            return self.session.writers(plan, self.staged.entry(plan.slot).or_insert(target), 1).await;
+        }
         if plan.rejects {
             self.create_rejects().await.map_err(rights::to_stage)?;
         }
@@ -221,8 +285,9 @@ impl Destination for Database {
     }
 
     async fn discard(&mut self) {
+        self.abandon().await;
         for staging in std::mem::take(&mut self.staged).into_values() {
-            self.session.drop_staging(&staging).await;
+            self.drop_staging(&staging).await;
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Finds a missing privilege before any row moves, and says what to ask for.
 
+use futures::future::join_all;
 use tideload_common::definition::Mode;
 
 use super::{Database, NO_PRIVILEGE, Wait, quote};
@@ -53,16 +54,17 @@ impl Database {
                 format!("delete from {target}"),
             ),
         ];
-        for (right, _, statement) in needs.iter().filter(|(_, is_needed, _)| *is_needed) {
-            let statement = format!("{statement} where 1 = 0");
-            let tried = match self.dialect().rehearsal(&statement) {
-                Some(rehearsal) => self.session.query(&rehearsal, &[]).await.map(drop),
-                None => {
-                    self.session.begin(Wait::AsConfigured).await?;
-                    let tried = self.execute(&statement).await;
-                    self.session.end("rollback").await.and(tried.map(drop))
-                }
-            };
+        let needs: Vec<_> = needs.into_iter().filter(|(_, is_needed, _)| *is_needed).collect();
+        let statements = || needs.iter().map(|(_, _, statement)| format!("{statement} where 1 = 0"));
+        let rehearse = async |rehearsal: String| self.session.query(&rehearsal, &[]).await.map(drop);
+        let mut results =
+            join_all(statements().filter_map(|sql| self.dialect().rehearsal(&sql)).map(rehearse)).await;
+        for statement in statements().skip(results.len()) {
+            self.session.begin(Wait::AsConfigured).await?;
+            let tried = self.execute(&statement).await;
+            results.push(self.session.end("rollback").await.and(tried.map(drop)));
+        }
+        for ((right, ..), tried) in needs.iter().zip(results) {
             // Any other objection may be to this statement alone, and is left for the commit's.
             if let Some(error) = tried.err().filter(|error| error.code.as_deref() == Some(NO_PRIVILEGE)) {
                 return Err(error.help(format!(

@@ -1,23 +1,28 @@
 //! A connection to a SQL database, as its connector supplies it.
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 use tideload_common::template::BoundSql;
 
 use super::Dialect;
 use crate::batch::Encoding;
 use crate::column::Column;
 use crate::destination::{ForeignKey, Target, Writer};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::Plan;
 
 /// A table that holds a load until its commit.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Staging {
     pub sql: String,
     /// It has the new target's types and durability, and is renamed into place.
     pub becomes_target: bool,
     /// Other connections can write to it.
     pub is_shared: bool,
+    /// It is the target itself, or ends with the transaction.
+    pub is_direct: bool,
+    /// In a direct load: the rows that have been deleted from the target.
+    pub removed: u64,
 }
 
 /// How long a transaction waits for another's locks.
@@ -25,6 +30,8 @@ pub struct Staging {
 pub enum Wait {
     AsConfigured,
     Briefly,
+    /// As configured. It holds no lock that another task needs, so it may itself be idle for long.
+    Idly,
 }
 
 /// What a user's statement gave.
@@ -67,6 +74,14 @@ pub trait Session: Send + Sync {
 
     /// Runs a user's statement.
     async fn run(&self, statement: &BoundSql) -> Result<Returned>;
+
+    /// Runs several in their order, until one fails. Then gives its index too.
+    async fn run_all(&self, statements: &[BoundSql]) -> Result<(), (usize, Error)> {
+        for (index, statement) in statements.iter().enumerate() {
+            self.run(statement).await.map_err(|error| (index, error))?;
+        }
+        Ok(())
+    }
 
     async fn begin(&self, wait: Wait) -> Result<()>;
 
@@ -112,6 +127,16 @@ pub trait Session: Send + Sync {
     /// As in `Destination`.
     fn takes(&self, _encoding: Encoding, _source: &Column, _target: &Column) -> bool {
         false
+    }
+
+    /// As in `Destination`. Then `create_staging` is called in the transaction, and may give the target itself.
+    async fn takes_directly(&self, _plan: &Plan) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Ends a direct `replace`, and gives the number of rows that it has removed.
+    async fn replace_directly(&self, _plan: &Plan, staging: &Staging) -> Result<u64> {
+        Ok(staging.removed)
     }
 
     /// Makes an empty table with the columns of `Plan::staged`, for up to `writers` connections.

@@ -6,6 +6,7 @@
 //! - `memo:KEY`: `body` is what a later load wants to know of an earlier one.
 //! - `lock:TARGET`: locked by a commit, where the database has no named locks.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
@@ -76,6 +77,9 @@ impl Database {
 
     /// Creates our tables where they are missing, and refuses those of a later release.
     pub(super) async fn prepare_state(&self) -> Result<()> {
+        if self.is_prepared.load(Relaxed) {
+            return Ok(());
+        }
         let OwnTypes { name, text, number, hash } = self.dialect().own_types();
         let tables = [
             (
@@ -113,6 +117,7 @@ impl Database {
                 .await
             }
         };
+        self.is_prepared.store(prepared.is_ok(), Relaxed);
         prepared.map_err(|error| match self.session.grants(&tables.each_ref().map(|(table, _)| table.clone())) {
             Some(grants) if error.code.as_deref() == Some(NO_PRIVILEGE) => {
                 let statements = tables.iter().map(|(table, columns)| format!("create table {table} ({columns})")).chain([format, grants]);
@@ -125,8 +130,16 @@ impl Database {
 
     /// Creates those of `tables`, each a name and its columns, that are missing. Several may try at once.
     pub(super) async fn create_own(&self, tables: &[(String, String)]) -> Result<()> {
-        for (table, columns) in tables {
-            let exists = async || Ok::<_, Error>(self.session.target(table).await?.exists);
+        let make = async |(table, columns): &(String, String)| {
+            let exists = async || match self
+                .session
+                .query(&format!("select 1 as found from {table} where 1 = 0"), &[])
+                .await
+            {
+                Ok(_) => Ok(true),
+                Err(error) if error.code.as_deref() == Some(MISSING_TABLE) => Ok(false),
+                Err(_) => Ok::<_, Error>(self.session.target(table).await?.exists),
+            };
             let create = async {
                 self.session.create_work_schema().await?;
                 self.execute(&format!("create table {table} ({columns})")).await
@@ -137,8 +150,9 @@ impl Database {
             {
                 return Err(error);
             }
-        }
-        Ok(())
+            Ok(())
+        };
+        futures::future::try_join_all(tables.iter().map(make)).await.map(drop)
     }
 
     /// Says whether the row was new.

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tideload_common::definition::LookBack;
 use tideload_common::position::Position;
 
@@ -19,12 +20,16 @@ const DEFAULT_COUNT: LookBack = LookBack::Count(10_000);
 /// The pauses in which open transactions may end before the bound is left for a later run.
 const PAUSES_MILLIS: [u64; 6] = [2, 8, 20, 70, 150, 250];
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Horizon {
     pub present: Present,
     look_back: Option<LookBack>,
     rule: Rule,
+    /// No higher number counts towards the bound.
+    pub ceiling: Option<Position>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 enum Rule {
     /// Every row below `settled` has committed. `open` transactions keep it from being higher.
     Transactions {
@@ -43,7 +48,7 @@ impl Horizon {
     ) -> Result<Self> {
         let kind = source.shape().columns[column].kind;
         let present = Present::new(source.clock().await?, source.shape(), column);
-        let mut horizon = Self { present, look_back, rule: Rule::LookBack };
+        let mut horizon = Self { present, look_back, rule: Rule::LookBack, ceiling: None };
         if let Some(transactions) = source.transactions(column) {
             let ceiling = if kind.is_number() {
                 Position::Number(i64::MAX - 1)
@@ -64,6 +69,10 @@ impl Horizon {
         Ok(horizon)
     }
 
+    pub fn looks_back(&self) -> bool {
+        matches!(self.rule, Rule::LookBack)
+    }
+
     /// Moves the bound as far as is safe, and says by which rule.
     pub fn move_bound(&self, watermark: &mut Watermark) -> Result<String> {
         let highest = watermark.highest.as_ref().map(|(position, _)| *position);
@@ -80,7 +89,9 @@ impl Horizon {
             Rule::LookBack => (highest, self.look_back.or(Some(default)), String::new()),
         };
         // What the source gave as its highest may be a number in the future.
-        if let Some(from) = from.min(highest) {
+        let ceiling = self.ceiling.filter(|_| matches!(highest, Some(Position::Number(_))));
+        if let Some(from) = from.min(highest).min(ceiling.or(highest)).filter(|from| from.value() > i64::MIN)
+        {
             let back = match (from, look_back) {
                 (_, None | Some(LookBack::Count(0))) => 0,
                 (Position::Time(_), Some(LookBack::Time(time))) => time.as_micros() as i64,

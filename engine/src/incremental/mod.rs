@@ -7,6 +7,7 @@ mod present;
 mod watermark;
 mod window;
 
+use serde::{Deserialize, Serialize};
 use tideload_common::definition::{Incremental, Mode};
 use tideload_common::position::Position;
 use tideload_common::task::ProgressSpec;
@@ -19,10 +20,11 @@ use crate::column::{self, Column, Kind};
 use crate::destination::{Destination, Target};
 use crate::error::{Error, Result};
 use crate::outcome::{Outcome, WatermarkReport, count_of};
-use crate::plan::{self, Plan};
+use crate::plan::Plan;
 use crate::source::{Shape, Source};
 
 /// The change of a watermark that a commit makes.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Advance {
     pub key: String,
     /// The version that was read, which must still be the stored one.
@@ -102,13 +104,16 @@ pub fn spelt(bound: Position, incremental: &Incremental) -> String {
 }
 
 /// One run's step along a watermark.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Increment {
     pub advance: Advance,
     horizon: Horizon,
     /// The newest row may never reach the target, so it is not looked for there.
     may_reject: bool,
     pub window: Window,
-    /// The source's column, and the bound.
+    /// Among the source's.
+    pub column: usize,
+    /// That column, and the bound.
     pub since: Option<(usize, Position)>,
 }
 
@@ -169,12 +174,7 @@ impl Increment {
             hashes.push(earlier_hashed.iter().flatten().filter_map(index_of).collect());
         }
         let stages_position = !hashes.is_empty() || plan.deduplicates();
-        plan.extras.extend(stages_position.then(|| Column::new(plan::POSITION, Kind::INTEGER)));
-        plan.extras.extend(
-            [plan::HASH, plan::EARLIER_HASH][..hashes.len()]
-                .iter()
-                .map(|name| Column::new(name, Kind::Bytes)),
-        );
+
         plan.notes.extend(resumed.note);
 
         let horizon = Horizon::find(source, index, incremental.look_back, &mut watermark).await?;
@@ -188,6 +188,7 @@ impl Increment {
             keeps_all: false,
             hashes,
         };
+        plan.extras = window.extras();
         let since = watermark.bound.map(|bound| (index, bound));
         let is_first = !watermark.loaded;
         // Versions start from the clock, so that a watermark made anew repeats none.
@@ -207,8 +208,38 @@ impl Increment {
             horizon,
             may_reject: plan.rejects,
             window,
+            column: index,
             since,
         })
+    }
+
+    /// In another task than the one that began it, adds the same to that task's plan.
+    pub fn join(
+        self,
+        incremental: &Incremental,
+        plan: &mut Plan,
+        shape: &Shape,
+        destination: &dyn Destination,
+    ) -> Result<Self> {
+        let column = plan.carry(
+            column::require(&shape.columns, &incremental.column, &shape.name)?,
+            shape,
+            destination,
+        )?;
+        plan.appends.then(|| identifying_columns(plan, column, shape, destination)).transpose()?;
+        (plan.watermark, plan.extras) = (Some(column), self.window.extras());
+        Ok(self)
+    }
+
+    /// Whether rows that are read later than others could take the bound past some that those missed.
+    /// The clock keeps a time from that.
+    pub fn needs_ceiling(&self) -> bool {
+        self.horizon.looks_back() && !self.window.kinds[self.window.column].has_date()
+    }
+
+    /// `highest` is the source's before any row is read.
+    pub fn set_ceiling(&mut self, highest: Option<Position>) {
+        self.horizon.ceiling = Some(highest.unwrap_or(Position::Number(i64::MIN)));
     }
 
     /// The watermark after the rows that were `seen`.

@@ -1,5 +1,6 @@
 //! The source's clock, as the watermark's column would show it.
 
+use serde::{Deserialize, Serialize};
 use tideload_common::position::Position;
 
 use crate::column::Kind;
@@ -11,7 +12,7 @@ const FURTHEST_WEST: i64 = 12 * HOUR;
 const FURTHEST_EAST: i64 = 14 * HOUR;
 const YEAR_10000: i64 = 253_402_300_800 * SECOND + DAY;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Present {
     clock: i64,
     has_zone: bool,

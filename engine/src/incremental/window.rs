@@ -5,16 +5,18 @@ use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use arrow_array::builder::{BinaryBuilder, BooleanBuilder, Int64Builder};
+use serde::{Deserialize, Serialize};
 use tideload_common::position::Position;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::present::Present;
 use crate::batch::{Bad, ColumnReader, Rows};
-use crate::column::Kind;
+use crate::column::{Column, Kind};
 use crate::error::{Error, Result};
+use crate::plan;
 use crate::value::{Value, number, time};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Window {
     pub(super) column: usize,
     pub(super) name: String,
@@ -28,7 +30,7 @@ pub struct Window {
     pub(super) hashes: Vec<Vec<usize>>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Seen {
     pub(super) highest: Option<(Position, String)>,
     pub(super) nulls: u64,
@@ -46,6 +48,19 @@ impl Seen {
 impl Window {
     pub fn keeping_all(self, keeps_all: bool) -> Self {
         Self { keeps_all, ..self }
+    }
+
+    /// The columns that it adds.
+    pub(super) fn extras(&self) -> Vec<Column> {
+        let hashes = [plan::HASH, plan::EARLIER_HASH]
+            .into_iter()
+            .take(self.hashes.len())
+            .map(|name| Column::new(name, Kind::Bytes));
+        self.stages_position
+            .then(|| Column::new(plan::POSITION, Kind::INTEGER))
+            .into_iter()
+            .chain(hashes)
+            .collect()
     }
 
     /// Drops the rows below the bound, and adds the plan's extra columns to the rest.

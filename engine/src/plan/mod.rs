@@ -74,6 +74,12 @@ pub struct Plan {
     pub rejects: bool,
     /// Its table is one of several that the rows of one source choose.
     pub is_routed: bool,
+    /// The rows are written as they come, in the commit's transaction.
+    pub is_direct: bool,
+    /// The name of the staging table that several tasks fill.
+    pub shared_staging: Option<String>,
+    /// What is added to the source's places, so that those of a part follow those of the parts before.
+    pub first_place: i64,
     /// Nothing will be committed.
     pub is_rehearsal: bool,
     /// The rows come from files, which have an order.
@@ -373,10 +379,29 @@ impl Plan {
         self.mode != Mode::Append && !self.key.is_empty() && !self.key_is_distinct
     }
 
-    /// Whether the staged columns are more than those of the target and `PLACE`, or fewer.
+    /// Whether the commit would only move the staged rows into the target, as they are.
+    pub fn only_moves_rows(&self) -> bool {
+        let alters = !(self.added.is_empty() && self.widened.is_empty() && self.indexes.is_empty());
+        let is_whole = self.mode == Mode::Replace && !self.key_is_indexed && self.has_sound_key();
+        self.target.exists
+            && (self.mode == Mode::Append || is_whole)
+            && self.to.method() == definition::Method::Bulk
+            && !(alters
+                || self.differs_from_staging()
+                || self.rejects
+                || self.has_checks
+                || self.watermark.is_some())
+    }
+
+    /// Whether the key, if there is one, is sure to be there and to differ in every row.
+    fn has_sound_key(&self) -> bool {
+        self.key.is_empty()
+            || (self.key_is_distinct && self.key.iter().all(|&column| !self.sources[column].1.nullable))
+    }
+
+    /// Whether staging, without our own columns, could not be a new target.
     pub fn differs_from_staging(&self) -> bool {
-        !self.extras.is_empty()
-            || self.columns.len() > self.written
+        self.columns.len() > self.written
             || self.assigned_id.is_some()
             || self.is_rehearsal
             || (self.rejects && !self.key.is_empty())
@@ -385,13 +410,16 @@ impl Plan {
     /// Whether each staged row carries its place: to order rows, or to name the one that the
     /// destination refuses. A new table with no key refuses none.
     pub fn stages_places(&self) -> bool {
-        let key_is_sound =
-            self.key_is_distinct && self.key.iter().all(|&column| !self.sources[column].1.nullable);
-        self.target.exists
-            || self.rejects
-            || self.has_checks
-            || self.differs_from_staging()
-            || !(self.key.is_empty() || key_is_sound)
+        let is_sure = !(self.target.exists || self.rejects || self.has_checks || self.differs_from_staging())
+            && self.extras.is_empty()
+            && self.shared_staging.is_none()
+            && self.has_sound_key();
+        !(is_sure || self.is_direct)
+    }
+
+    /// As in `Read`.
+    pub fn places(&self) -> Option<i64> {
+        self.stages_places().then_some(self.first_place)
     }
 
     /// All staged columns.
@@ -410,7 +438,7 @@ impl Plan {
             columns: self.sources.iter().zip(&self.columns).map(wanted).collect(),
             guessed: self.guessed.clone(),
             encoding: self.encoding,
-            places: self.stages_places(),
+            places: self.places(),
             since: None,
             among: Vec::new(),
             parts,

@@ -5,14 +5,15 @@ use std::io::{BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use futures::TryStreamExt;
+use futures::{TryFutureExt, TryStreamExt};
 use serde_json::value::RawValue;
 use tempfile::NamedTempFile;
 use tideload_common::definition::{self, Format};
+use tokio::task::{block_in_place, spawn_blocking};
 
 use super::spool::Kept;
 use crate::attempt::Attempt;
-use crate::batch::{ColumnReader, Rows, split_place};
+use crate::batch::{BATCH_BYTES, ColumnReader, Rows, split_place};
 use crate::column::{self, Column, Kind};
 use crate::connectors::files::{self, Found, Gathered, Style, refused_line};
 use crate::error::{Error, Result};
@@ -27,73 +28,69 @@ struct Children {
     childless: u64,
 }
 
-impl Children {
-    fn add(&mut self, line: std::fmt::Arguments, parent: i64, nth: i64) -> Result<()> {
-        writeln!(self.lines, "{line}")
-            .and_then(|()| self.origins.write_all([parent, nth].map(i64::to_le_bytes).as_flattened()))
-            .map_err(Error::no_room)
-    }
+/// The lines of one record's children, and their number; or why it has none, and the record.
+type Brood = Result<(String, i64), (Error, String)>;
 
-    fn add_rows(
-        &mut self,
-        rows: &Rows,
-        columns: &[Column],
-        many: usize,
-        originals: &mut Option<Box<dyn Originals>>,
-    ) -> Result<()> {
-        let readers: Vec<_> = rows
-            .columns
-            .iter()
-            .zip(columns)
-            .map(|(array, column)| ColumnReader::new(array, column.kind))
-            .collect();
-        let name = |column: &Column| {
-            if column.is_hidden { column.name.clone() } else { format!("parent.{}", column.name) }
-        };
-        let names: Vec<String> = columns.iter().map(name).collect();
-        for (row, &place) in rows.places.values().iter().enumerate() {
-            let own = (0..columns.len()).filter(|&index| index != many);
-            let parent = json_object(
-                own.map(|index| (names[index].as_str(), readers[index].get(row), columns[index].is_json())),
-            );
-            let text = readers[many].get(row).to_text().unwrap_or_default().replace(['\n', '\r'], " ");
-            let elements = match text.trim_start().bytes().next() {
-                None => Ok(Vec::new()),
-                // Where there is one, some systems leave the brackets out.
-                Some(b'{') => serde_json::from_str(&text).map(|only| vec![only]),
-                Some(_) => serde_json::from_str::<Vec<&RawValue>>(&text),
-            };
-            let elements = elements.map_err(|_| {
-                Error::bad_row(format!(
-                    "{} in {:?} is not a JSON array",
-                    Value::Text(&text).shown(),
-                    columns[many].name
-                ))
-            });
-            match rows.bad.iter().find(|bad| bad.row == row).map_or(elements, |bad| Err(bad.error.clone())) {
-                Err(error) => {
-                    let record = originals
-                        .as_mut()
-                        .map(|originals| originals.at(place))
-                        .transpose()?
-                        .map_or(parent, |original| original.record);
-                    self.add(format_args!("{}", refused_line(&error, &format!("[{record}]"))), place, 0)?;
-                }
-                Ok(elements) => {
-                    self.childless += u64::from(elements.is_empty());
-                    for (nth, element) in (1..).zip(elements) {
-                        let members =
-                            match element.get().strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) {
-                                Some(members) => members.trim().to_owned(),
-                                None => format!("\"value\":{element}"),
-                            };
-                        let comma = if members.is_empty() || parent == "{}" { "" } else { "," };
-                        self.add(format_args!("{{{members}{comma}{}", &parent[1..]), place, nth)?;
-                    }
-                }
-            }
+fn broods(rows: &Rows, columns: &[Column], many: usize) -> Vec<Brood> {
+    let readers = ColumnReader::all(&rows.columns, columns);
+    let name = |column: &Column| {
+        if column.is_hidden { column.name.clone() } else { format!("parent.{}", column.name) }
+    };
+    let names: Vec<String> = columns.iter().map(name).collect();
+    let brood = |row: usize| {
+        let own = (0..columns.len()).filter(|&index| index != many);
+        let parent = json_object(
+            own.map(|index| (names[index].as_str(), readers[index].get(row), columns[index].is_json())),
+        );
+        if let Some(bad) = rows.bad.iter().find(|bad| bad.row == row) {
+            return Err((bad.error.clone(), parent));
         }
-        Ok(())
+        let mut text = readers[many].get(row).to_text().unwrap_or_default();
+        if memchr::memchr2(b'\n', b'\r', text.as_bytes()).is_some() {
+            text = text.replace(['\n', '\r'], " ");
+        }
+        let elements = match text.trim_start().bytes().next() {
+            None => Ok(Vec::new()),
+            // Where there is one, some systems leave the brackets out.
+            Some(b'{') => serde_json::from_str(&text).map(|only| vec![only]),
+            Some(_) => serde_json::from_str::<Vec<&RawValue>>(&text),
+        };
+        let Ok(elements) = elements else {
+            let message =
+                format!("{} in {:?} is not a JSON array", Value::Text(&text).shown(), columns[many].name);
+            return Err((Error::bad_row(message), parent));
+        };
+        let mut lines = String::with_capacity(text.len() + elements.len() * (parent.len() + 16));
+        for element in elements.iter().map(|element| element.get()) {
+            let members = match element.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) {
+                Some(members) => ["", members.trim()],
+                None => ["\"value\":", element],
+            };
+            let comma = if members[1].is_empty() || parent == "{}" { "" } else { "," };
+            lines.extend(["{", members[0], members[1], comma, &parent[1..], "\n"]);
+        }
+        Ok((lines, elements.len() as i64))
+    };
+    (0..rows.places.len()).map(brood).collect()
+}
+
+impl Children {
+    fn add(&mut self, place: i64, brood: Brood, originals: &mut Option<Box<dyn Originals>>) -> Result<()> {
+        let (lines, numbers) = match brood {
+            Ok((lines, count)) => (lines, 1..=count),
+            Err((error, parent)) => {
+                let original = originals.as_mut().map(|originals| originals.at(place)).transpose()?;
+                let record = original.map_or(parent, |original| original.record);
+                (refused_line(&error, &format!("[{record}]")) + "\n", 0..=0)
+            }
+        };
+        self.childless += u64::from(numbers.is_empty());
+        for nth in numbers {
+            self.origins
+                .write_all([place, nth].map(i64::to_le_bytes).as_flattened())
+                .map_err(Error::no_room)?;
+        }
+        self.lines.write_all(lines.as_bytes()).map_err(Error::no_room)
     }
 }
 
@@ -102,14 +99,26 @@ async fn gather(source: &mut dyn Source, name: &str) -> Result<Children> {
     let (many, mut read) = (column::require(&shape.columns, name, &shape.name)?, shape.whole());
     let mut columns = shape.columns;
     (columns[many].kind, read.guessed[many]) = (Kind::TEXT, false);
-    read.columns = columns.clone().into();
+    read.columns = columns.into();
     let (lines, origins) =
         (NamedTempFile::new().map_err(Error::no_room)?, tempfile::tempfile().map_err(Error::no_room)?);
-    let mut children =
-        Children { lines: BufWriter::new(lines), origins: BufWriter::new(origins), childless: 0 };
-    let (mut batches, mut originals) = (rows_of(source.read(read).await?), source.originals());
-    while let Some(rows) = batches.try_next().await? {
-        tokio::task::block_in_place(|| children.add_rows(&rows, &columns, many, &mut originals))?;
+    let mut children = Children {
+        lines: BufWriter::with_capacity(BATCH_BYTES, lines),
+        origins: BufWriter::new(origins),
+        childless: 0,
+    };
+    let columns = read.columns.clone();
+    let part = |rows: Rows| {
+        let columns = columns.clone();
+        spawn_blocking(move || (broods(&rows, &columns, many), rows.places)).err_into()
+    };
+    let (mut batches, mut originals) =
+        (rows_of(source.read(read).await?).map_ok(part).try_buffered(4), source.originals());
+    while let Some((broods, places)) = batches.try_next().await? {
+        let mut parents = places.values().iter().zip(broods);
+        block_in_place(|| {
+            parents.try_for_each(|(&place, brood)| children.add(place, brood, &mut originals))
+        })?;
     }
     Ok(children)
 }

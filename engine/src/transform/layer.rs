@@ -6,7 +6,10 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, BooleanArray};
 use async_trait::async_trait;
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
+use tokio_util::task::AbortOnDropHandle;
+
+use tideload_common::position::Position;
 
 use crate::batch::{Bad, Batch, Faults, Rows, convert};
 use crate::column::{Column, Kind};
@@ -52,6 +55,11 @@ impl Input {
 #[async_trait]
 pub trait Maker: Send + Sync {
     fn inputs(&self) -> &[Input];
+
+    /// Whether it asks a server, so that several batches are worth having under way.
+    fn waits(&self) -> bool {
+        false
+    }
 
     /// `count` values, with NULL for each that cannot be made.
     async fn make(&self, inputs: &[ArrayRef], count: usize) -> Result<(ArrayRef, Faults)>;
@@ -208,13 +216,17 @@ impl Source for Layer {
             .inner
             .read(Read { since, parts: read.parts, ..Input::read(&inputs, self.inner.shape()) })
             .await?;
+        let waits =
+            recipe.outputs.iter().filter_map(|(.., maker)| maker.as_ref()).any(|(maker, _)| maker.waits());
         let apply = |part: Part| {
             let recipe = recipe.clone();
-            part.and_then(move |batch| {
+            let apply = move |batch: Result<Batch>| {
                 let recipe = recipe.clone();
-                async move { recipe.apply(batch.into_rows()?).await.map(Batch::Arrow) }
-            })
-            .boxed()
+                async move { recipe.apply(batch?.into_rows()?).await.map(Batch::Arrow) }
+            };
+            // In tasks of their own: one that held a connection and was not polled would stop other lanes.
+            let spawned = |work| async { AbortOnDropHandle::new(tokio::spawn(work)).await? };
+            if waits { part.map(apply).map(spawned).buffered(4).boxed() } else { part.then(apply).boxed() }
         };
         Ok(parts.into_iter().map(apply).collect())
     }
@@ -236,6 +248,10 @@ impl Source for Layer {
 
     fn notes(&self) -> Vec<String> {
         self.inner.notes()
+    }
+
+    fn window(&self, column: usize, bound: Position) -> Option<String> {
+        self.inner.window(self.inner_index(column)?, bound)
     }
 
     async fn clock(&self) -> Result<i64> {

@@ -4,13 +4,16 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use futures::TryStreamExt;
+use futures::future::{join_all, try_join_all};
 use tideload_common::definition;
 use tokio::sync::Mutex;
 
+use super::Stage;
 use super::layer::{Input, Maker};
 use crate::batch::{ColumnBuilder, ColumnReader, Faults, convert};
 use crate::column::{self, Column, Kind};
@@ -18,12 +21,15 @@ use crate::error::{Error, Result};
 use crate::source::{Read, Shape, Source, rows_of};
 use crate::value::{Value, describe_key, number, parse_bytes};
 
+/// The connections over which a large table is asked at once.
+const CONNECTIONS: usize = 4;
 /// The cache holds up to twice this.
 const GENERATION_BYTES: usize = 16 << 20;
 const ENTRY_BYTES: usize = 100;
 /// The values that one statement asks for. No database takes fewer.
 const MOST_ASKED: usize = 1000;
 
+#[derive(Clone)]
 enum Found {
     Nothing,
     One(Option<Box<str>>),
@@ -43,15 +49,20 @@ pub struct Table {
     /// What it gives.
     pub value: Column,
     default: Option<Option<String>>,
-    cache: Mutex<Cache>,
+    /// All its rows, if they are few.
+    whole: Generation,
+    remote: Option<Remote>,
 }
 
-#[derive(Default)]
-struct Cache {
-    /// The newer and the older.
-    generations: [Generation; 2],
-    /// With the keys' columns and then the value's. `None` if the cache has every row.
-    source: Option<(Box<dyn Source>, Read)>,
+/// A table that is asked for the keys that are wanted.
+struct Remote {
+    sources: Vec<Mutex<Box<dyn Source>>>,
+    /// Which of them is next.
+    next: AtomicUsize,
+    /// The keys' columns and then the value's.
+    read: Read,
+    /// What has been fetched: the newer and the older.
+    generations: Mutex<[Generation; 2]>,
 }
 
 /// Adds a part of a key, in a form that is the same for equal values.
@@ -125,7 +136,7 @@ fn wanted(shape: &Shape, lookup: &definition::Lookup) -> Result<Read> {
 impl Table {
     /// Fixed values, or with none `default` for every row.
     pub fn of_values(name: &str, lookup: &definition::Lookup) -> Self {
-        let (values, mut cache) = (lookup.values.iter().flatten(), Cache::default());
+        let (values, mut whole) = (lookup.values.iter().flatten(), Generation::default());
         let given = values.clone().map(|(_, value)| value).chain(&lookup.default).flatten();
         let kind = if given.clone().count() > 0
             && given.clone().all(|text| number::canonical_integer(text).is_some())
@@ -134,16 +145,15 @@ impl Table {
         } else {
             Kind::TEXT
         };
-        values.for_each(|(key, value)| {
-            cache.generations[0].note(key, Found::One(value.as_deref().map(Into::into)))
-        });
+        values.for_each(|(key, value)| whole.note(key, Found::One(value.as_deref().map(Into::into))));
         let keys = lookup.matches.0.keys().map(|name| Column::new(name, Kind::TEXT)).collect();
         Self {
             name: format!("the lookup `{name}`"),
             keys,
             value: Column::new(name, kind),
             default: lookup.default.clone(),
-            cache: cache.into(),
+            whole,
+            remote: None,
         }
     }
 
@@ -152,17 +162,22 @@ impl Table {
         lookup: &definition::Lookup,
         open: impl Fn() -> F,
     ) -> Result<Self> {
-        let (mut source, mut cache) = (open().await?, Cache::default());
+        let (mut source, mut whole, mut remote) = (open().await?, Generation::default(), None);
         let mut read = wanted(source.shape(), lookup)?;
-        let mut filled = cache.generations[0].fill(&mut *source, read.clone(), false).await;
+        let mut filled = whole.fill(&mut *source, read.clone(), false).await;
         if filled.as_ref().is_err_and(|error| error.is_misfit) && source.reconsider().await? {
-            (cache, read) = (Cache::default(), wanted(source.shape(), lookup)?);
-            filled = cache.generations[0].fill(&mut *source, read.clone(), false).await;
+            (whole, read) = (Generation::default(), wanted(source.shape(), lookup)?);
+            filled = whole.fill(&mut *source, read.clone(), false).await;
         }
         let (name, mut keys) = (source.shape().name.clone(), read.columns.to_vec());
         if !filled.map_err(|error| foreign(error, &*source))? {
+            // A server that has no connection to spare is asked over fewer.
+            let more = if source.shape().stage == Stage::Selected { CONNECTIONS - 1 } else { 0 };
             drop(source);
-            cache = Cache { source: Some((open().await?, read)), ..Cache::default() };
+            let (first, more) = tokio::join!(open(), join_all((0..more).map(|_| open())));
+            let sources = [first?].into_iter().chain(more.into_iter().flatten()).map(Mutex::new).collect();
+            whole = Generation::default();
+            remote = Some(Remote { sources, next: 0.into(), read, generations: Mutex::default() });
         }
         let value = Column { nullable: true, ..keys.remove(keys.len() - 1) };
         if let Some(default) =
@@ -173,7 +188,7 @@ impl Table {
                 value.kind, value.name
             )));
         }
-        Ok(Self { name, keys, value, default: lookup.default.clone(), cache: cache.into() })
+        Ok(Self { name, keys, value, default: lookup.default.clone(), whole, remote })
     }
 }
 
@@ -184,49 +199,57 @@ fn foreign(error: Error, source: &dyn Source) -> Error {
     error
 }
 
-impl Cache {
-    fn get(&self, key: &str) -> Option<&Found> {
-        self.generations.iter().find_map(|generation| generation.entries.get(key))
-    }
-
-    /// Sees to it that each of these rows' keys has an entry.
-    async fn fetch(&mut self, arrays: &[ArrayRef], keys: &[Column]) -> Result<()> {
-        if self.generations[0].bytes > GENERATION_BYTES {
-            self.generations = [Generation::default(), std::mem::take(&mut self.generations[0])];
-        }
-        let (readers, mut key, mut rows) = (ColumnReader::all(arrays, keys), String::new(), Vec::new());
+impl Remote {
+    /// An entry for each of these rows' keys.
+    async fn fetch(&self, arrays: &[ArrayRef], keys: &[Column]) -> Result<Generation> {
+        let (readers, mut key) = (ColumnReader::all(arrays, keys), String::new());
+        let (mut known, mut missing) = (Generation::default(), Vec::new());
+        let generations = self.generations.lock().await;
         for row in 0..arrays[0].len() {
-            if key_of(&readers, keys, row, &mut key) && self.get(&key).is_none() {
-                rows.push((key.clone(), row));
+            if key_of(&readers, keys, row, &mut key) && !known.entries.contains_key(&*key) {
+                let found = generations.iter().find_map(|generation| generation.entries.get(&*key));
+                missing.extend(found.is_none().then(|| (key.clone(), row)));
+                known.note(&key, found.cloned().unwrap_or(Found::Nothing));
             }
         }
-        rows.sort_unstable();
-        rows.dedup_by(|one, other| one.0 == other.0);
-        let Some((source, read)) = &mut self.source else { return Ok(()) };
-        for page in rows.chunks((MOST_ASKED / keys.len()).max(1)) {
-            let texts = |reader: &ColumnReader| {
-                page.iter().filter_map(|(_, row)| reader.get(*row).to_text()).collect::<BTreeSet<_>>()
-            };
-            let among = read
-                .indexes
-                .iter()
-                .zip(&readers)
-                .map(|(&index, reader)| (index, texts(reader).into_iter().collect()))
-                .collect();
-            let (read, mut is_second) = (Read { among, ..read.clone() }, false);
-            let asked = loop {
-                let mut asked = Generation::default();
-                page.iter().for_each(|(key, _)| asked.note(key, Found::Nothing));
-                match asked.fill(&mut **source, read.clone(), true).await {
-                    Err(error) if error.is_misfit && !is_second && source.reconsider().await? => {
-                        is_second = true
-                    }
-                    filled => break filled.map(|_| asked).map_err(|error| foreign(error, &**source))?,
-                }
-            };
-            asked.entries.into_iter().for_each(|(key, found)| self.generations[0].note(&key, found));
+        drop(generations);
+        let pages = try_join_all(
+            missing.chunks((MOST_ASKED / keys.len()).max(1)).map(|page| self.ask(page, &readers)),
+        )
+        .await?;
+        let mut generations = self.generations.lock().await;
+        for page in pages {
+            if generations[0].bytes > GENERATION_BYTES {
+                *generations = [Generation::default(), std::mem::take(&mut generations[0])];
+            }
+            generations[0].bytes += page.bytes;
+            generations[0].entries.extend(page.entries.clone());
+            known.entries.extend(page.entries);
         }
-        Ok(())
+        Ok(known)
+    }
+
+    /// For keys, each with a row that has it.
+    async fn ask(&self, page: &[(String, usize)], readers: &[ColumnReader<'_>]) -> Result<Generation> {
+        let texts = |reader: &ColumnReader| {
+            page.iter().filter_map(|(_, row)| reader.get(*row).to_text()).collect::<BTreeSet<_>>()
+        };
+        let among = self
+            .read
+            .indexes
+            .iter()
+            .zip(readers)
+            .map(|(&index, reader)| (index, texts(reader).into_iter().collect()));
+        let (read, mut is_second) = (Read { among: among.collect(), ..self.read.clone() }, false);
+        let mut source = self.sources[self.next.fetch_add(1, Relaxed) % self.sources.len()].lock().await;
+        loop {
+            let mut asked = Generation::default();
+            page.iter().for_each(|(key, _)| asked.note(key, Found::Nothing));
+            match asked.fill(&mut **source, read.clone(), true).await {
+                Err(error) if error.is_misfit && !is_second && source.reconsider().await? => is_second = true,
+                filled => return filled.map(|_| asked).map_err(|error| foreign(error, &**source)),
+            }
+        }
     }
 }
 
@@ -256,21 +279,26 @@ impl Maker for Lookup {
         &self.inputs
     }
 
+    fn waits(&self) -> bool {
+        self.table.remote.is_some()
+    }
+
     async fn make(&self, inputs: &[ArrayRef], count: usize) -> Result<(ArrayRef, Faults)> {
-        let Table { name, keys, value, default, cache } = &*self.table;
+        let Table { name, keys, value, default, whole, remote } = &*self.table;
         let own = || inputs.iter().zip(&self.inputs);
         let (arrays, misfits): (Vec<_>, Vec<_>) =
             own().zip(keys).map(|((array, input), key)| convert(array, input.kind, key.kind)).unzip();
         let misfits: BTreeSet<usize> = misfits.into_iter().flatten().map(|(row, _)| row).collect();
-        let mut cache = cache.lock().await;
-        if cache.source.is_some() {
-            cache.fetch(&arrays, keys).await?;
-        }
+        let fetched = match remote {
+            Some(remote) => Some(remote.fetch(&arrays, keys).await?),
+            None => None,
+        };
+        let entries = &fetched.as_ref().unwrap_or(whole).entries;
         let (readers, mut key) = (ColumnReader::all(&arrays, keys), String::new());
         let (mut values, mut faults) = (ColumnBuilder::new(value.kind, count), Vec::new());
         for row in 0..count {
             let has_key = key_of(&readers, keys, row, &mut key);
-            let found = match (cache.get(&key).filter(|_| has_key), default) {
+            let found = match (entries.get(&*key).filter(|_| has_key), default) {
                 (Some(Found::One(text)), _) => Ok(text.as_deref()),
                 (Some(Found::Several), _) => Err("several rows"),
                 (_, Some(default)) => Ok(default.as_deref()),

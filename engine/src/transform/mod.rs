@@ -22,7 +22,7 @@ use self::layer::Layer;
 use self::lookup::{Lookup, Table};
 use crate::attempt::Attempt;
 use crate::column;
-use crate::connectors::Connectors;
+use crate::connectors::{Choice, Connectors};
 use crate::error::{Error, Result};
 use crate::source::{Shape, Source};
 use crate::sql::{Formula, Query, Statement};
@@ -200,9 +200,9 @@ impl Transform<'_> {
                     query: lookup.query.clone(),
                     ..Default::default()
                 };
-                // Its rows are no part of the load's progress.
-                let attempt = Arc::new(Attempt::new(self.attempt.task, self.attempt.number, false));
-                Table::open(lookup, || self.connectors.source(self.spec, &from, None, &attempt)).await?
+                let attempt = self.attempt.aside();
+                Table::open(lookup, || self.connectors.source(self.spec, &from, Choice::All, &attempt))
+                    .await?
             }
         });
         let (names, name): (Vec<String>, _) =

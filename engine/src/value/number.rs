@@ -9,7 +9,7 @@ const MAX_WHOLE_DIGITS: usize = 131_072;
 const MAX_FRACTION_DIGITS: usize = 16_383;
 
 /// Reads an integer written the one plain way: no `+`, no leading zero, no `-0`.
-#[inline]
+#[inline(always)]
 pub fn canonical_integer(text: &str) -> Option<i64> {
     let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();
     match digits {

@@ -40,6 +40,7 @@ fn digits(text: &[u8]) -> Option<u32> {
         .try_fold(0, |value, digit| digit.is_ascii_digit().then(|| value * 10 + u32::from(digit - b'0')))
 }
 
+#[inline]
 pub fn days(year: u32, month: u32, day: u32) -> Option<i32> {
     Some(NaiveDate::from_ymd_opt(year as i32, month, day).filter(|_| year > 0)?.to_epoch_days())
 }

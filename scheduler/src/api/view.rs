@@ -99,6 +99,7 @@ fn task(run: &Run, number: u32, task: &Task) -> proto::Task {
         Stage::Held | Stage::Outbox | Stage::Queued | Stage::Unserved => {
             (TaskState::Queued, format!("for a worker of the pool `{}`", task.pool))
         }
+        Stage::Divided => (TaskState::Waiting, "for its parts".to_owned()),
         Stage::Running => (TaskState::Running, String::new()),
         Stage::Ended(state) => (state, task.reason.clone()),
     };
@@ -114,7 +115,9 @@ fn task(run: &Run, number: u32, task: &Task) -> proto::Task {
         number,
         step: task.name(),
         state: state.into(),
-        reason: if task.verdict.is_some() {
+        reason: if task.verdict.is_some() && !task.in_doubt {
+            format!("{reason} to remove what its parts staged").trim_start().to_owned()
+        } else if task.verdict.is_some() {
             format!("{reason} to find out whether it committed").trim_start().to_owned()
         } else {
             reason
@@ -124,6 +127,7 @@ fn task(run: &Run, number: u32, task: &Task) -> proto::Task {
         outcome: task.outcome.clone(),
         error: task.error.clone(),
         notification: !task.is_step(),
+        part: task.part.map(|part| part.to_string()).unwrap_or_default(),
         tables: task.tables.iter().map(TablePair::name).collect(),
     }
 }

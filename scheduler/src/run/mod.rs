@@ -2,6 +2,7 @@
 //! calls these methods, and stores what changed.
 
 mod gate;
+mod parts;
 mod start;
 mod task;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 pub use gate::{Gate, Seat, next_to_pass};
+pub use parts::Part;
 use serde::{Deserialize, Serialize};
 pub use start::Start;
 pub use task::{Attempt, Stage, Task};
@@ -80,8 +82,9 @@ impl Run {
         self.started_at.zip(self.timeout).filter(|_| is_timed).map(|(started, timeout)| started + timeout)
     }
 
+    /// The tasks that decide how it ends.
     pub fn steps(&self) -> impl Iterator<Item = &Task> {
-        self.tasks.iter().filter(|task| task.is_step())
+        self.tasks.iter().filter(|task| task.is_step() && task.part.is_none())
     }
 
     /// Starts the run, which holds its concurrency ID from now until it ends.
@@ -95,6 +98,7 @@ impl Run {
         if self.state != RunState::Running {
             return;
         }
+        self.gather_parts(now);
         let mut has_skipped = true;
         while std::mem::take(&mut has_skipped) {
             for number in 0..self.tasks.len() {
@@ -142,15 +146,7 @@ impl Run {
 
     /// Adds a task for each group of tables that the task `number` has found.
     pub fn add_tables(&mut self, number: usize, groups: Vec<TableGroup>, now: Time) {
-        let Task { step, pool, retries, limits, .. } = &self.tasks[number];
-        let blank = Task {
-            step: step.clone(),
-            pool: pool.clone(),
-            retries: *retries,
-            limits: limits.clone(),
-            writes: true,
-            ..Task::default()
-        };
+        let blank = self.tasks[number].offspring();
         let taken = self.taken_by_others(number);
         for group in groups {
             let tables = group
@@ -236,14 +232,15 @@ impl Run {
 
     /// Whether the task's attempt has been asked to stop.
     pub fn is_stopping(&self, task: &Task) -> bool {
-        self.stopping.is_some() && task.is_step()
+        (self.stopping.is_some() && task.is_step())
+            || task.part.is_some_and(|part| self.tasks[part.of.0].error.is_some())
     }
 
     /// Puts an ended run back in line, to repeat the tasks that did not succeed.
     pub fn retry(&mut self, now: Time) {
         self.tasks
             .iter_mut()
-            .filter(|task| task.is_step() && !task.was_refused())
+            .filter(|task| task.is_step() && task.part.is_none() && !task.was_refused())
             .for_each(|task| task.reopen(now));
         (self.state, self.queued_at, self.started_at, self.finished_at) =
             (RunState::Waiting, now, None, None);

@@ -10,7 +10,7 @@ use tideload_common::definition::{Connection, TablePair};
 use tideload_proto::{AttemptReport, Error, ErrorKind, LogLine, Outcome, Progress, TaskState};
 use uuid::Uuid;
 
-use super::is_default;
+use super::{Part, is_default};
 use crate::time::Time;
 
 /// A task that takes down this many workers is not given to another.
@@ -39,6 +39,8 @@ pub enum Stage {
     Queued,
     /// Under a lease, until `due_at`.
     Running,
+    /// Waits for the tasks of its parts.
+    Divided,
     /// Waits until `due_at` for its next attempt.
     Backoff,
     Ended(TaskState),
@@ -68,6 +70,12 @@ pub struct Task {
     /// For the task that finds a step's tables: where they go, and whether other rows there are removed.
     #[serde(skip_serializing_if = "is_default")]
     pub fills: Option<(String, bool)>,
+    /// It stages a part of another task's source.
+    #[serde(skip_serializing_if = "is_default")]
+    pub part: Option<Part>,
+    /// The attempt that has divided its source. What the parts stage must be committed or removed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub division: Option<u32>,
     /// The connection that it tests, in a run that has no job.
     #[serde(skip_serializing_if = "is_default")]
     pub tested: Option<Connection>,
@@ -152,6 +160,19 @@ impl Task {
         }
     }
 
+    /// A task that does some of its work.
+    pub(super) fn offspring(&self) -> Self {
+        let Self { step, pool, retries, limits, .. } = self;
+        Self {
+            step: step.clone(),
+            pool: pool.clone(),
+            retries: *retries,
+            limits: limits.clone(),
+            writes: true,
+            ..Self::default()
+        }
+    }
+
     pub fn is_step(&self) -> bool {
         self.notification.is_none()
     }
@@ -162,7 +183,11 @@ impl Task {
 
     /// With its table, if it has its own.
     pub fn full_name(&self) -> String {
-        tideload_proto::task_name(&self.name(), &self.tables.iter().map(TablePair::name).collect::<Vec<_>>())
+        tideload_proto::task_name(
+            &self.name(),
+            &self.part.map(|part| part.to_string()).unwrap_or_default(),
+            &self.tables.iter().map(TablePair::name).collect::<Vec<_>>(),
+        )
     }
 
     pub fn ended(&self) -> Option<TaskState> {
@@ -256,6 +281,18 @@ impl Task {
         self.outcome.is_some()
     }
 
+    /// Takes the report of an attempt that has divided the source. Says whether it is news.
+    pub(super) fn divide(&mut self, parts: u32, log: Vec<LogLine>, now: Time) -> bool {
+        let division = Some(self.attempts.len() as u32);
+        if self.ended().is_some() || self.verdict.is_some() || self.division == division {
+            return false;
+        }
+        self.close_attempt(format!("divided into {parts} parts"), Some(log), now);
+        (self.stage, self.due_at, self.taken) = (Stage::Divided, None, 0);
+        (self.division, self.in_doubt, self.error) = (division, false, None);
+        true
+    }
+
     /// The lease has run out.
     pub fn lose(&mut self, is_stopping: bool, now: Time) {
         const LOST: &str = "its worker stopped answering";
@@ -313,7 +350,10 @@ impl Task {
         if self.stage == Stage::Pending && self.in_doubt {
             self.end(TaskState::Unknown, now);
         }
-        if self.ended().is_none() && self.stage != Stage::Running && self.verdict.is_none() {
+        if self.ended().is_none()
+            && !matches!(self.stage, Stage::Running | Stage::Divided)
+            && self.verdict.is_none()
+        {
             self.conclude(TaskState::Cancelled, now);
         }
     }
@@ -337,7 +377,7 @@ impl Task {
             // Under its id the next attempt finds the mark, and the pages that were committed. A
             // destination refuses an old id, so that one is kept only while the outcome is unknown.
             let born = self.id.and_then(|id| id.get_timestamp()).map_or(0, |time| time.to_unix().0 as i64);
-            self.follows_failure = false;
+            (self.follows_failure, self.division) = (false, None);
             self.id = self.id.filter(|_| self.in_doubt || Time(born * 1_000_000) > now - ID_LIFE);
             (self.stage, self.spent, self.error, self.reason) =
                 (Stage::Pending, Spent::default(), None, String::new());
@@ -352,9 +392,10 @@ impl Task {
         }
     }
 
-    /// No more work will be tried. The task ends as `verdict`, once it is sure not to have committed.
-    fn conclude(&mut self, verdict: TaskState, now: Time) {
-        if !self.in_doubt {
+    /// No more work will be tried. The task ends as `verdict`, once it is sure not to have committed,
+    /// and a worker has removed what its parts staged.
+    pub(super) fn conclude(&mut self, verdict: TaskState, now: Time) {
+        if !self.in_doubt && self.division.is_none() {
             return self.end(verdict, now);
         }
         self.verdict = Some(verdict);
@@ -369,8 +410,13 @@ impl Task {
             .is_some_and(|error| matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Stopped));
         self.spent.settles += 1;
         match self.verdict {
+            _ if is_passing
+                && self.spent.settles < MAX_SETTLES
+                && (self.in_doubt || self.division.is_some()) =>
+            {
+                self.back_off(self.spent.settles - 1, now)
+            }
             Some(verdict) if !self.in_doubt => self.end(verdict, now),
-            _ if is_passing && self.spent.settles < MAX_SETTLES => self.back_off(self.spent.settles - 1, now),
             _ => {
                 self.error = error;
                 self.end(TaskState::Unknown, now);

@@ -37,7 +37,7 @@ fn step(run: &mut Run, number: usize, truth: &mut Truth, roll: u8) {
         Stage::Held | Stage::Blocked => task.pass(now),
         Stage::Outbox | Stage::Queued => assert!(task.claim("worker", roll.into(), now, Duration::ZERO)),
         Stage::Backoff => task.wake(now),
-        Stage::Pending | Stage::Unserved | Stage::Ended(_) => {}
+        Stage::Divided | Stage::Pending | Stage::Unserved | Stage::Ended(_) => {}
         Stage::Running => {
             let failure = |kind, in_doubt| AttemptReport {
                 error: Some(Error::new(kind, "")),

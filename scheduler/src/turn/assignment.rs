@@ -83,14 +83,23 @@ impl Turn<'_> {
         let definition = self.definition(&job, version).await?;
         let run = self.run(at.run)?;
         let (imports, mut steps) = (imports(&definition, run, &run.tasks[number]), Vec::new());
-        let names = [job.clone(), run.tasks[number].step.clone()];
+        let (names, division) =
+            ([job.clone(), run.tasks[number].step.clone()], run.division_for(&run.tasks[number]));
+        let is_transient = self.shared.settings.is_transient;
         for (step, table, watermark) in imports {
             let owner = watermark.as_ref().map(|watermark| watermark.name().trim_end().to_owned());
             let owner = owner
                 .or_else(|| step.only_new().then(|| names.join(" ")))
                 .filter(|_| !definition.job().ad_hoc);
-            let mut progress =
-                ProgressSpec { owner, refresh: refresh.clone(), table, names: names.clone(), request: None };
+            let mut progress = ProgressSpec {
+                owner,
+                refresh: refresh.clone(),
+                table,
+                names: names.clone(),
+                request: None,
+                division: division.clone(),
+                is_transient,
+            };
             if let Some(blank) = watermark {
                 progress.request = self.watermark(blank).await?.request.clone();
             }

@@ -135,6 +135,11 @@ impl Command for ReportRequest {
         for mut report in self.reports {
             let Some(lease) = report.lease.take() else { continue };
             let Some((run, number)) = turn.leased(&lease) else { continue };
+            if let Some(parts @ 1..) = report.outcome.as_ref().map(|outcome| outcome.parts) {
+                run.divide(number, parts, report.log, now);
+                run.advance(now);
+                continue;
+            }
             let is_stopping = run.is_stopping(&run.tasks[number]);
             let is_refused =
                 report.error.as_ref().is_some_and(|error| error.kind() == ErrorKind::WatermarkRefused);

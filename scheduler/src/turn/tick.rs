@@ -88,7 +88,7 @@ impl Command for Tick {
             }
             run.advance(now);
         }
-        if turn.shared.settings.fires_cron {
+        if !turn.shared.settings.is_transient {
             let jobs = turn.db.query(&due("jobs", "name"), [now.into()]).await?;
             let jobs: Vec<String> =
                 jobs.iter().map(|row| Ok(row.text(0)?.to_owned())).collect::<Result<_>>()?;

@@ -69,7 +69,7 @@ pub fn judge(cluster: &Cluster, accepted: &[i64]) -> Vec<String> {
             .db
             .tables()
             .into_iter()
-            .filter(|table| table.starts_with("_tideload_stage"))
+            .filter(|table| table.starts_with("_tideload_stage") || table.starts_with("_tideload_parts"))
             .map(|table| format!("nothing is left behind: {table}")),
     );
     if states.get("succeeded").is_none_or(|&succeeded| succeeded < accepted.len() / 2) {
@@ -88,7 +88,7 @@ fn breaches() -> Vec<(&'static str, String)> {
         ("exactly once", "(table events except all table followed) union all (table followed except all table events)".to_owned()),
         (
             "the status says whether it committed",
-            "select run, state from runs where job = 'load' and state <> 'unknown' and (state = 'succeeded') <> (run in (select run from loaded))".to_owned(),
+            "select run, state from runs where job in ('load', 'split') and state <> 'unknown' and (state = 'succeeded') <> (run in (select run from loaded))".to_owned(),
         ),
         (
             "the status says whether it committed",
@@ -98,7 +98,7 @@ fn breaches() -> Vec<(&'static str, String)> {
             ),
         ),
         ("an accepted run is never lost", "select run from accepted except select run from runs where state not in ('waiting', 'running')".to_owned()),
-        ("a key gives one run", "select count(*) from runs where job in ('load', 'single', 'double') having count(*) > (select count(*) + 1 from accepted)".to_owned()),
+        ("a key gives one run", "select count(*) from runs where job in ('load', 'split', 'single', 'double') having count(*) > (select count(*) + 1 from accepted)".to_owned()),
         ("a cron time fires once", "select at from ticks group by at having count(*) > 1".to_owned()),
         ("a cron time fires once", "select job, scheduled from runs where job in ('tick', 'follow') group by 1, 2 having count(*) > 1".to_owned()),
         (

@@ -7,12 +7,13 @@ use rand::{RngExt, SeedableRng};
 
 use crate::support::{Cluster, Db, Folder, eventually};
 
-/// The rows that each run of `load` appends.
+/// The rows that each run of `load` or `split` appends.
 pub const LOAD_ROWS: usize = 500;
 
 const TABLES: &str = "
     create table events (n int, at timestamptz default now());
     create table loaded (run int, n int);
+    create table numbers (n int primary key); insert into numbers select generate_series(1, 500);
     create table ticks (at timestamptz);
     create table passages (lock text, run int, enters boolean, at timestamptz default clock_timestamp())";
 
@@ -24,6 +25,14 @@ jobs:
     steps:
       rows:
         from: { connection: db, query: "select {{run.id}}::int as run, n from generate_series(1, 500) n, pg_sleep(0.3)" }
+        to: { connection: db, table: loaded, mode: append }
+  split:
+    concurrency_id: ""
+    retries: 20
+    steps:
+      rows:
+        from: { connection: db, table: numbers, where: "(select true from pg_sleep(0.05))", parts: 3 }
+        columns: { run: "cast({{run.id}} as int)", n: n }
         to: { connection: db, table: loaded, mode: append }
   single: &locked
     concurrency_id: "{{run.job}}-{{params.lane}}"
@@ -79,8 +88,9 @@ impl Workload {
         let round = self.round;
         self.slow_writer.run(&format!("begin; insert into events (n) values (-{round})"));
         self.source.run(&format!("insert into events (n) values ({round}), ({round})"));
-        let job = match self.random.random_range(0..4) {
+        let job = match self.random.random_range(0..5) {
             0 | 1 => "load".to_owned(),
+            4 => "split".to_owned(),
             2 => format!("single --param lane={}", self.random.random_range(0..2)),
             _ => "double --param lane=0".to_owned(),
         };

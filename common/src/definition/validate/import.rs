@@ -9,6 +9,7 @@ const ONE_SOURCE: &str =
     "`from` takes one of `table`, `tables`, `query` and `files`, or `files` with a `query`";
 const MAX_BATCH_SIZE: u32 = 10_000;
 const MAX_PARALLEL: u32 = 64;
+const MAX_PARTS: u32 = 64;
 
 impl Check<'_> {
     pub(super) fn import(&mut self, step: &Step, from: &Source, to: &Destination, ad_hoc: bool) {
@@ -16,6 +17,7 @@ impl Check<'_> {
         self.destination(to, step.has_tables());
         self.mode(to, from, ad_hoc);
         self.rows(step, from, to);
+        self.parts(step, from, to);
         if to.dataset.is_some() {
             self.dataset(from, to);
         }
@@ -108,6 +110,33 @@ impl Check<'_> {
         }
         let start = from.incremental.as_ref().and_then(|incremental| incremental.start.as_deref());
         self.require(&["from", "incremental", "start"], start.map(Position::parse).transpose());
+    }
+
+    fn parts(&mut self, step: &Step, from: &Source, to: &Destination) {
+        if from.parts.is_some_and(|parts| !(1..=MAX_PARTS).contains(&parts)) {
+            self.refuse(&["from", "parts"], format!("`parts` is from 1 to {MAX_PARTS}"));
+        }
+        let obstacles = [
+            (step.has_tables(), "is for one table; give the large one a step of its own"),
+            (
+                from.table.is_none() && from.files.is_none(),
+                "divides a `table` by its primary key, or a set of `files`",
+            ),
+            (
+                from.query.is_some(),
+                "cannot divide a `query`, which may need all the files at once; use `where` and `columns`",
+            ),
+            (to.table.is_none(), "needs a `table` as its target: the workers share one staging table"),
+            (!step.routes().is_empty(), "needs one target, not one that each row chooses"),
+            (
+                step.one_to_many.is_some(),
+                "cannot go with `one_to_many`, whose columns show only in all the rows",
+            ),
+            (step.rejects(), "cannot keep rejects: only the worker that read a row has its original record"),
+        ];
+        if let Some((_, why)) = obstacles.iter().find(|(holds, _)| *holds && step.has_parts()) {
+            self.refuse(&["from", "parts"], format!("`parts` {why}"));
+        }
     }
 
     fn marks(&mut self, side: &str, delimiter: Option<char>, quote: Option<char>) {

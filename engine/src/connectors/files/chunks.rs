@@ -68,6 +68,7 @@ impl Chunks {
 
     /// Reads a step's worth, or as much again as is pending if one record needs that.
     pub fn fill(&mut self) -> Result<()> {
+        self.found.large_rows.admit(self.pending.len());
         let more = self.step.max(self.pending.len());
         self.pending.reserve(more.min(self.found.size as usize + 64));
         let read = self.reader.by_ref().take(more as u64).read_to_end(&mut self.pending);

@@ -16,6 +16,7 @@ use super::lease::is_being_written;
 use crate::connectors::bucket::Bucket;
 use crate::connectors::shelf::Shelf;
 use crate::error::{Error, Result};
+use crate::large_rows::LargeRows;
 
 /// Reading these as text would give nonsense, or worse, something plausible.
 const OTHER_FORMATS: [&str; 11] =
@@ -37,6 +38,8 @@ pub struct Found {
     copy: Option<Arc<TempPath>>,
     /// Its bucket, and once it has been fetched, where it is here.
     remote: Option<(Bucket, Arc<OnceLock<TempPath>>)>,
+    /// Those of the attempt that reads it.
+    pub large_rows: Arc<LargeRows>,
 }
 
 /// What tells one content of a file from another.
@@ -80,6 +83,7 @@ impl Found {
             format: Format::Csv,
             copy: None,
             remote: None,
+            large_rows: Arc::default(),
         })
     }
 
@@ -107,7 +111,10 @@ impl Found {
     }
 
     fn fetch(&self) -> Result<()> {
-        let Some((bucket, fetched)) = &self.remote else { return Ok(()) };
+        let Some((bucket, fetched)) = self.remote.as_ref().filter(|(_, fetched)| fetched.get().is_none())
+        else {
+            return Ok(());
+        };
         let mut copy = NamedTempFile::new().map_err(Error::no_room)?;
         if !bucket.download(&self.name, &mut copy)? {
             return Err(Error::unavailable(format!("{} has gone from {}", self.name, bucket.url)));
@@ -147,7 +154,7 @@ impl Found {
         }
     }
 
-    fn nanoseconds(&self) -> u64 {
+    pub fn nanoseconds(&self) -> u64 {
         self.modified
             .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
             .unwrap_or_default()
@@ -231,6 +238,7 @@ fn in_bucket(bucket: &Bucket, pattern: &str) -> Result<Vec<Found>> {
             format: Format::Csv,
             copy: None,
             remote,
+            large_rows: Arc::default(),
         }
     };
     Ok(objects.into_iter().map(found).collect())

@@ -1,5 +1,6 @@
 //! Decides each column's type and spelling from a count of what its values could be.
 
+use serde::{Deserialize, Serialize};
 use tideload_common::definition;
 
 use super::parse::Style;
@@ -12,7 +13,7 @@ const MIXED: &str =
     "these files differ in their delimiter; load them apart, or set `from.decimal` or `from.date_format`";
 
 /// How many of a column's values have each trait.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     values: u64,
     /// The most digits after the decimal mark.

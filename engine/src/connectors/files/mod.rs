@@ -12,6 +12,7 @@ mod originals;
 mod parquet;
 mod parse;
 mod reader;
+mod share;
 mod spelling;
 mod splitter;
 mod tokenizer;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 pub use find::{Found, Stamp, without_unfinished};
 pub use json::{members, refused_line};
 pub use parse::Style;
+pub use share::{Listing, Survey, divide, read_share};
 use tideload_common::definition::{self, Format};
 use tokio::task::{block_in_place, spawn_blocking};
 
@@ -59,18 +61,9 @@ pub async fn matching(
         }
         (mut found, None) => without_unfinished(&mut found, None).map(|()| found),
     })?;
-    // The pattern as it is written: a date in it names other files of the same source.
-    let (origin, relation) = (shelf.origin(), from.files.clone().unwrap_or_default());
-    let files = glob::Pattern::new(&format!("{}/{pattern}", glob::Pattern::escape(&origin))).ok();
-    let selection = [&from.files, &from.query, &from.filter]
-        .into_iter()
-        .flatten()
-        .map(String::as_str)
-        .collect::<Vec<_>>()
-        .join(" ");
     let may_be_blank =
         is_picked || found.iter().all(|file| matches!(file.format, Format::Json | Format::Jsonl));
-    let shape = Shape { name: pattern, files, origin, selection, relation, ..Shape::default() };
+    let shape = shape(shelf, pattern, from);
     match open(shape.clone(), found, from, None, attempt).await? {
         None if !may_be_blank => {
             Err(Error::definition(format!("{} is empty: it has not even a header", shape.name)))
@@ -108,19 +101,43 @@ pub struct Gathered {
 /// `None` if the files have not even a column.
 pub async fn open(
     shape: Shape,
-    files: Vec<Found>,
+    mut files: Vec<Found>,
     from: &definition::Source,
     gathered: Option<Gathered>,
     attempt: &Arc<Attempt>,
 ) -> Result<Option<Box<dyn Source>>> {
-    let (from, attempt) = (from.clone(), attempt.clone());
-    let open = move || match files.iter().filter(|file| file.format == Format::Parquet).count() {
-        0 => {
-            Ok(reader::Reader::open(shape, files, from, gathered, attempt)?
-                .map(|reader| Box::new(reader) as _))
-        }
-        all if all == files.len() => Ok(Some(Box::new(parquet::Reader::open(shape, files, attempt)?) as _)),
-        _ => Err(Error::definition(format!("{} matches both Parquet and other files", shape.name))),
+    let (from, attempt, is_parquet) =
+        (from.clone(), attempt.clone(), files.iter().any(|file| file.format == Format::Parquet));
+    admit(&shape, &mut files, is_parquet, &attempt)?;
+    let open = move || match is_parquet {
+        true => Ok(Some(Box::new(parquet::Reader::open(shape, files, Default::default(), attempt)?) as _)),
+        false => Ok(reader::Reader::open(shape, files, from, gathered, None, attempt)?
+            .map(|reader| Box::new(reader) as _)),
     };
     spawn_blocking(open).await?
+}
+
+/// Sees that one reader can take the files, and makes them the attempt's.
+fn admit(shape: &Shape, files: &mut [Found], is_parquet: bool, attempt: &Attempt) -> Result<()> {
+    files.iter_mut().for_each(|file| file.large_rows = attempt.large_rows.clone());
+    if files.iter().any(|file| (file.format == Format::Parquet) != is_parquet) {
+        return Err(Error::definition(format!("{} matches both Parquet and other files", shape.name)));
+    }
+    Ok(())
+}
+
+/// Apart from the columns.
+fn shape(shelf: &Shelf, pattern: String, from: &definition::Source) -> Shape {
+    // The pattern as it is written: a date in it names other files of the same source.
+    let (origin, relation) = (shelf.origin(), from.files.clone().unwrap_or_default());
+    let files = glob::Pattern::new(&format!("{}/{pattern}", glob::Pattern::escape(&origin))).ok();
+    let selection = [&from.files, &from.query, &from.filter].into_iter().flatten().map(String::as_str);
+    Shape {
+        name: pattern,
+        files,
+        origin,
+        selection: selection.collect::<Vec<_>>().join(" "),
+        relation,
+        ..Shape::default()
+    }
 }

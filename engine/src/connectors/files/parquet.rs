@@ -23,6 +23,7 @@ pub struct Reader {
     attempt: Arc<Attempt>,
     shape: Shape,
     rows: u64,
+    pub survey: Survey,
 }
 
 #[derive(Default)]
@@ -37,52 +38,52 @@ fn open(found: &mut Found) -> Result<ParquetRecordBatchReaderBuilder<std::fs::Fi
     ParquetRecordBatchReaderBuilder::try_new(found.seekable()?).map_err(|error| found.unreadable(error))
 }
 
-/// The column that holds the values of both.
-fn wider(one: Column, other: Column) -> Column {
+/// Each column's name, and its kind unless it has had nothing but NULL.
+pub type Survey = Vec<(String, Option<Kind>)>;
+
+/// The kind that holds the values of both.
+fn wider(one: Kind, other: Kind) -> Kind {
     let is_exact = |kind| matches!(kind, Kind::Integer(_) | Kind::Decimal(_));
-    match (one.kind, other.kind) {
-        (wide, narrow) if wide.holds(narrow) => one,
-        (narrow, wide) if wide.holds(narrow) => one.as_kind(wide),
-        (first, second)
-            if first.is_number() && second.is_number() && (is_exact(first) || is_exact(second)) =>
-        {
-            one.as_kind(Kind::DECIMAL)
-        }
-        _ => column_of(&one.name, &DataType::Utf8),
+    match (one, other) {
+        (wide, narrow) | (narrow, wide) if wide.holds(narrow) => wide,
+        _ if one.is_number() && other.is_number() && (is_exact(one) || is_exact(other)) => Kind::DECIMAL,
+        _ => Kind::TEXT,
     }
 }
 
 impl Reader {
-    pub fn open(mut shape: Shape, mut files: Vec<Found>, attempt: Arc<Attempt>) -> Result<Self> {
-        let (mut rows, mut untyped) = (0, Vec::new());
+    /// `survey` is of other files that belong with these.
+    pub fn open(
+        mut shape: Shape,
+        mut files: Vec<Found>,
+        mut survey: Survey,
+        attempt: Arc<Attempt>,
+    ) -> Result<Self> {
+        let mut rows = 0;
         for found in &mut files {
             let opened = open(found)?;
             let mut names = std::collections::HashSet::new();
             rows += opened.metadata().file_metadata().num_rows() as u64;
             for field in opened.schema().fields() {
-                if !names.insert(folded(field.name())) || names.len() > MAX_COLUMNS {
+                let name = folded(field.name());
+                let new = (!field.data_type().is_null()).then(|| column_of(&name, field.data_type()).kind);
+                match survey.iter_mut().find(|(known, _)| known == field.name() || folded(known) == name) {
+                    None => survey.push((field.name().clone(), new)),
+                    Some((_, kind)) => *kind = kind.iter().copied().chain(new).reduce(wider),
+                }
+                if !names.insert(name) || names.len() > MAX_COLUMNS {
                     return Err(found.unreadable(format!(
                         "it has {:?} twice, or more than {MAX_COLUMNS} columns",
                         field.name()
                     )));
                 }
-                let (new, is_typed) =
-                    (column_of(field.name(), field.data_type()), !field.data_type().is_null());
-                match column::find(&shape.columns, field.name()) {
-                    None => {
-                        shape.columns.push(new);
-                        untyped.push(!is_typed);
-                    }
-                    Some(index) if is_typed && std::mem::take(&mut untyped[index]) => {
-                        shape.columns[index] = new
-                    }
-                    Some(index) if is_typed => {
-                        shape.columns[index] = wider(shape.columns[index].clone(), new)
-                    }
-                    Some(_) => {}
-                }
             }
         }
+        let column = |(name, kind): &(String, Option<Kind>)| match (column_of(name, &DataType::Null), *kind) {
+            (_, Some(Kind::Other)) => Column::json(name),
+            (column, kind) => column.as_kind(kind.unwrap_or(column.kind)),
+        };
+        shape.columns = survey.iter().map(column).collect();
         for (name, kind) in [(FILE, Kind::TEXT), (LINE, Kind::INTEGER)] {
             if column::find(&shape.columns, name).is_none() {
                 shape.columns.push(Column::new(name, kind).hidden(name));
@@ -90,7 +91,7 @@ impl Reader {
         }
         (shape.is_typed, shape.parts) =
             (true, (4 * files.iter().map(|found| found.size).sum::<u64>() / BYTES_PER_PART) as usize);
-        Ok(Self { files: files.into(), attempt, shape, rows })
+        Ok(Self { files: files.into(), attempt, shape, rows, survey })
     }
 }
 
@@ -113,6 +114,7 @@ impl Cursor {
                         .iter()
                         .map(|group| group.total_byte_size() / group.num_rows().max(1))
                         .max();
+                    found.large_rows.admit(widest.unwrap_or(0) as usize);
                     let rows = (2 * BATCH_BYTES / widest.unwrap_or(1).max(1) as usize).clamp(1, 4096);
                     none.insert(
                         opened

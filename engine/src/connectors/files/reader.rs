@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow_array::{ArrayRef, Int64Array, StringArray};
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 use tideload_common::definition;
 use tokio::task::spawn_blocking;
 
@@ -49,12 +50,20 @@ pub struct Input {
 }
 
 /// The columns that have been met, and what their values could be.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Census {
     names: Vec<String>,
     /// By the folded name.
     indexes: HashMap<String, usize>,
     tallies: Vec<Tally>,
+}
+
+/// All that decides the columns, and how their values are read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Survey {
+    census: Census,
+    delimiters: Vec<u8>,
+    pub is_complete: bool,
 }
 
 impl Census {
@@ -112,18 +121,21 @@ pub fn repeated(name: &str, count: usize) -> ArrayRef {
 }
 
 impl Reader {
+    /// With a `known` survey no rows are counted, and there need be no files.
     pub fn open(
         mut shape: Shape,
         files: Vec<Found>,
         from: definition::Source,
         gathered: Option<Gathered>,
+        known: Option<Survey>,
         attempt: Arc<Attempt>,
     ) -> Result<Option<Self>> {
-        let (mut input, mut census) =
-            (Input { from, files: Vec::new(), gathered, delimiters: Vec::new() }, Census::default());
-        let (mut sampled, mut is_complete) = (0, true);
+        let (is_known, mut sampled) = (known.is_some(), 0);
+        let Survey { mut census, delimiters, mut is_complete } =
+            known.unwrap_or(Survey { is_complete: true, ..Survey::default() });
+        let mut input = Input { from, files: Vec::new(), gathered, delimiters };
         for found in files {
-            let (number, is_sampled) = (input.files.len(), sampled < SAMPLE_BYTES);
+            let (number, is_sampled) = (input.files.len(), sampled < SAMPLE_BYTES && !is_known);
             let located = |error: Error| error.located(&found.name, &|place| describe(&found, place));
             let step = if is_sampled { BATCH_BYTES } else { SNIFFED_BYTES };
             let Some((mut file, first, is_all)) =
@@ -136,7 +148,7 @@ impl Reader {
                 let is_stranger =
                     !layout.names.iter().flatten().any(|name| census.indexes.contains_key(&folded(name)));
                 if is_stranger && !census.names.is_empty() && input.from.header.is_none() {
-                    return Err(Error::definition(format!("{} has none of the columns of {}", found.name, input.files[0].found.name))
+                    return Err(Error::definition(format!("{} has none of the columns of {}", found.name, input.files.first().map_or("the other files", |first| &first.found.name)))
                         .help("if its first row is data, give it the header; if it belongs here as it is, set `from.header: true`"));
                 }
                 layout.names.iter().flatten().try_for_each(|name| census.meet(name).map(drop))?;
@@ -146,7 +158,7 @@ impl Reader {
                     input.delimiters.push(layout.syntax.delimiter);
                 }
             }
-            is_complete &= is_all && is_sampled;
+            is_complete &= is_known || (is_all && is_sampled);
             if let Some(first) = first.filter(|_| is_sampled) {
                 sampled += first.size();
                 let mut block = file.block(first).map_err(located)?;
@@ -160,7 +172,7 @@ impl Reader {
             }
             input.files.push(file);
         }
-        if input.files.is_empty() {
+        if input.files.is_empty() && !is_known {
             return Ok(None);
         }
         shape.parts = (input.size() / BYTES_PER_PART) as usize;
@@ -176,6 +188,14 @@ impl Reader {
         };
         reader.decide_columns();
         Ok(Some(reader))
+    }
+
+    pub fn survey(&self) -> Survey {
+        Survey {
+            census: (*self.census).clone(),
+            delimiters: self.input.delimiters.clone(),
+            is_complete: self.is_complete,
+        }
     }
 
     fn conventions(&self) -> Conventions<'_> {

@@ -233,9 +233,9 @@ impl Tokens {
             let text = &mut data[field.range()];
             let (mut from, mut to) = (0, 0);
             while from < text.len() {
-                text[to] = text[from];
-                from += if text[to] == quote { 2 } else { 1 };
-                to += 1;
+                let end = memchr::memchr(quote, &text[from..]).map_or(text.len(), |at| from + at + 1);
+                text.copy_within(from..end, to);
+                (from, to) = (end + 1, to + end - from);
             }
             text[to..].fill(b' ');
             field.end = (field.start + to as u32) | QUOTED;

@@ -55,7 +55,7 @@ impl FileWriter {
         name: &str,
         ways: usize,
     ) -> Vec<Box<dyn Writer>> {
-        let ((batches, receiver), name) = (mpsc::channel(4), PathBuf::from(name));
+        let ((batches, receiver), name) = (mpsc::channel(2), PathBuf::from(name));
         let thread = spawn_blocking(move || encode_all(receiver, encoder, &written, &name));
         let thread = Arc::new(async { thread.await? }.boxed().shared());
         (0..ways)

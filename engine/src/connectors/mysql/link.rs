@@ -11,7 +11,7 @@ use tideload_common::template::Form;
 use tokio::sync::Mutex;
 use url::Url;
 
-use crate::database::{FOREIGN_KEY, MISSING_TABLE, NO_PRIVILEGE, Texts, respell};
+use crate::database::{FOREIGN_KEY, INDEX_EXISTS, MISSING_TABLE, NO_PRIVILEGE, Texts, respell};
 use crate::error::{Error, ErrorKind, Result, root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -250,6 +250,7 @@ pub fn classify(number: u16, state: &str) -> (ErrorKind, String) {
         _ => ErrorKind::Refused,
     };
     let code = match number {
+        1061 => INDEX_EXISTS.to_owned(),
         1146 => MISSING_TABLE.to_owned(),
         1044 | 1142 | 1143 | 1227 => NO_PRIVILEGE.to_owned(),
         1451 | 1452 => FOREIGN_KEY.to_owned(),

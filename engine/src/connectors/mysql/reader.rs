@@ -20,6 +20,7 @@ use crate::column::{Column, Kind};
 use crate::database::{quote, respell, texts};
 use crate::error::{Error, Result};
 use crate::incremental::position;
+use crate::large_rows::LARGE_ROW_BYTES;
 use crate::outcome::count_of;
 use crate::source::{ANYONE, Part, Read, Relation, Selection, Shape, Source, Transactions};
 use crate::value::time::{self, DAY, SECOND};
@@ -182,6 +183,10 @@ impl Reader {
     }
 }
 
+fn size(raw: &Raw) -> usize {
+    if let Raw::Bytes(text) = raw { 4 + text.len() } else { 8 }
+}
+
 struct Scan {
     read: Read,
     /// The source's own kind of each column.
@@ -195,7 +200,7 @@ impl Scan {
     fn append(&self, batch: &mut BatchBuilder, row: &[Raw]) -> Result<usize> {
         let (mut bytes, mut digits) = (0, String::new());
         for (index, (raw, &kind)) in row.iter().zip(&self.kinds).enumerate() {
-            bytes += if let Raw::Bytes(text) = raw { 4 + text.len() } else { 8 };
+            bytes += size(raw);
             check_row_size(bytes)?;
             let value = decode(raw, kind, &mut digits).map(|value| {
                 value.unwrap_or_else(|| {
@@ -236,6 +241,9 @@ impl Scan {
                 && let Some(row) = rows.next().await.map_err(failed)?.map(Row::unwrap)
             {
                 number += 1;
+                if row.iter().map(size).sum::<usize>() > LARGE_ROW_BYTES {
+                    attempt.large_rows.await_turn().await;
+                }
                 batch.start_row(place(0, number));
                 bytes += self
                     .append(&mut batch, &row)
@@ -262,9 +270,7 @@ impl Source for Reader {
         let sources: Vec<&Column> = read.indexes.iter().map(|&index| &self.shape.columns[index]).collect();
         let list: Vec<String> = sources.iter().map(|column| selected(column, &name(column))).collect();
         let mut sql = format!("{READING} select {} {}", list.join(", "), self.rows);
-        if let Some(window) =
-            read.since.and_then(|(column, bound)| in_window(&self.shape.columns[column], bound))
-        {
+        if let Some(window) = read.since.and_then(|(column, bound)| self.window(column, bound)) {
             sql = format!("{sql} and ({window})");
         }
         let columns = &self.shape.columns;
@@ -292,7 +298,7 @@ impl Source for Reader {
             read,
             zero_dates: self.zero_dates.clone(),
         };
-        let (sender, mut batches) = mpsc::channel(2);
+        let (sender, mut batches) = mpsc::channel(1);
         let scan = AbortOnDropHandle::new(tokio::spawn(scan.run(
             self.link.clone(),
             sql,
@@ -303,6 +309,10 @@ impl Source for Reader {
         let failure =
             stream::once(async { scan.await? }).filter_map(|ended| std::future::ready(ended.err().map(Err)));
         Ok(vec![stream::poll_fn(move |context| batches.poll_recv(context)).chain(failure).boxed()])
+    }
+
+    fn window(&self, column: usize, bound: Position) -> Option<String> {
+        in_window(&self.shape.columns[column], bound)
     }
 
     fn notes(&self) -> Vec<String> {

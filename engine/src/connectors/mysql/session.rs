@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
+use futures::future::join_all;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Params, Row, Value as Raw};
 use tideload_common::template::{BoundSql, Form};
@@ -16,7 +17,8 @@ use super::link::{self, Link};
 use super::writer::Inserter;
 use crate::attempt::Attempt;
 use crate::database::{
-    Dialect, Listed, Returned, STAGING_PREFIX, Session, Staging, Texts, Wait, foreign_keys_of, quote, respell,
+    Dialect, Listed, Returned, STAGING_PREFIX, Session, Staging, Texts, Wait, foreign_keys_of, quote,
+    respell, staging_name,
 };
 use crate::destination::{ForeignKey, Target, Writer};
 use crate::error::{Error, Result};
@@ -221,7 +223,7 @@ impl Session for MySqlSession {
 
     async fn create_staging(&self, plan: &Plan, _writers: usize) -> Result<Staging> {
         self.sweep().await?;
-        let sql = self.own_table(&format!("{STAGING_PREFIX}{}_{}", self.attempt.tag(), plan.slot));
+        let sql = self.own_table(&staging_name(plan, &self.attempt));
         self.link.run(&format!("create table {sql} ({})", staged_columns(plan))).await?;
         Ok(Staging { sql, is_shared: true, ..Staging::default() })
     }
@@ -229,11 +231,15 @@ impl Session for MySqlSession {
     async fn writers(&self, plan: &Plan, staging: &Staging, writers: usize) -> Result<Vec<Box<dyn Writer>>> {
         let mut all: Vec<Box<dyn Writer>> =
             vec![Box::new(Inserter::start(self.link.clone(), plan, staging).await?)];
-        for number in 1..writers {
-            // A server that has no connection to spare is written to over fewer.
-            let Ok(sibling) = self.sibling(number).await else { break };
-            all.push(Box::new(Inserter::start(sibling.link, plan, staging).await?));
-        }
+        let start = async |number| Inserter::start(self.sibling(number).await?.link, plan, staging).await;
+        // A server that has no connection to spare is written to over fewer.
+        all.extend(
+            join_all((1..writers).map(start))
+                .await
+                .into_iter()
+                .flatten()
+                .map(|inserter| Box::new(inserter) as _),
+        );
         Ok(all)
     }
 

@@ -40,7 +40,7 @@ impl Inserter {
         // Without hash joins, a target with no index on the key is read once for each buffer of rows.
         let joins = if link.is_mariadb { ", join_cache_level = 4" } else { "" };
         link.run(&format!("{STRICT}{zone}{joins}")).await?;
-        let wanted = if plan.to.method() == Method::Batch { plan.to.batch_size() } else { 1024 };
+        let wanted = if plan.to.method() == Method::Batch { plan.to.batch_size() } else { 8192 };
         let (table, most_rows) =
             (respell(&staging.sql, '`', &[]).0, wanted.min(MOST_PARAMETERS / columns.len()));
         Ok(Self {
@@ -115,12 +115,7 @@ impl Inserter {
         let (places, row_marks, mut first) =
             (rows.places.values(), format!("(?{})", ",?".repeat(self.columns.len() - 1)), 0);
         while first < places.len() {
-            // Powers of two, so that few statements need preparing.
-            let count = if places.len() - first >= self.most_rows {
-                self.most_rows
-            } else {
-                1 << (places.len() - first).ilog2()
-            };
+            let count = (places.len() - first).min(self.most_rows);
             let mut values = Vec::with_capacity(count * readers.len());
             for row in first..first + count {
                 for (reader, column) in readers.iter().zip(&self.columns) {
@@ -133,7 +128,17 @@ impl Inserter {
             let sql =
                 format!("insert into {} values {}", self.table, vec![row_marks.as_str(); count].join(","));
             let mut lent = self.link.lend().await;
-            let inserted = lent.conn.exec_drop(sql, values).await.map(|()| lent.conn.affected_rows());
+            let insert = async {
+                let statement = lent.conn.prep(sql).await?;
+                let inserted =
+                    lent.conn.exec_drop(&statement, values).await.map(|()| lent.conn.affected_rows());
+                // Each takes much of the server's memory, and only the full one comes again.
+                if count < self.most_rows {
+                    lent.conn.close(statement).await?;
+                }
+                inserted
+            };
+            let inserted = insert.await;
             self.rows += lent.end(inserted).map_err(|error| placed(error, &places[first..]))?;
             first += count;
         }
@@ -151,6 +156,10 @@ impl Writer for Inserter {
         self.link.run("begin").await?;
         let inserted = self.insert(rows).await.inspect_err(|_| self.rows = before);
         self.link.run(if inserted.is_ok() { "commit" } else { "rollback" }).await.and(inserted)
+    }
+
+    fn wanted_rows(&self) -> Option<usize> {
+        Some(self.most_rows)
     }
 
     async fn finish(self: Box<Self>) -> Result<u64> {

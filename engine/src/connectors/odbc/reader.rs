@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
+use tideload_common::position::Position;
 use tideload_common::template;
 use tokio::sync::mpsc;
 
@@ -151,9 +152,7 @@ impl Reader {
     /// The statement, and the source's columns that it returns, each with whether the vendor has put it in an expression.
     fn statement(&self, read: &Read, among: Vec<String>) -> (String, Vec<(usize, bool)>) {
         let (facts, columns) = (&*self.link.facts, &self.shape.columns);
-        let window = read.since.and_then(|(column, bound)| {
-            facts.vendor.in_window(&columns[column], &facts.quoted(&columns[column].name), bound)
-        });
+        let window = read.since.and_then(|(column, bound)| self.window(column, bound));
         let window = window
             .map(|window| format!("({window})"))
             .into_iter()
@@ -283,7 +282,7 @@ impl Source for Reader {
         let scan =
             Scan { read, sources, key, facts: self.link.facts.clone(), zero_dates: self.zero_dates.clone() };
         let (attempt, has_long_values) = (self.attempt.clone(), self.has_long_values.clone());
-        let (sender, mut batches) = mpsc::channel(2);
+        let (sender, mut batches) = mpsc::channel(1);
         attempt.start_reading(0);
         scan.zero_dates.store(0, Relaxed);
         let scanned = self.link.with(move |driver| {
@@ -307,6 +306,7 @@ impl Source for Reader {
             let (mut batch, mut bytes, mut number, mut scratch, mut bad) = (fresh(), 0, 0, Vec::new(), None);
             let each = |cells: &[Cell]| {
                 number += 1;
+                attempt.large_rows.admit(cells.iter().map(Cell::size).sum());
                 batch.start_row(place(0, number));
                 match scan.append(&mut batch, cells, &mut scratch) {
                     Ok(size) => bytes += size,
@@ -346,6 +346,11 @@ impl Source for Reader {
         let was_cut = self.has_long_values.load(Relaxed) && self.link.facts.vendor.traits().has_arrays;
         let has_changed = !std::mem::replace(&mut self.is_surveyed, true) && self.survey().await?;
         Ok(was_cut || has_changed)
+    }
+
+    fn window(&self, column: usize, bound: Position) -> Option<String> {
+        let (facts, column) = (&self.link.facts, &self.shape.columns[column]);
+        facts.vendor.in_window(column, &facts.quoted(&column.name), bound)
     }
 
     fn notes(&self) -> Vec<String> {

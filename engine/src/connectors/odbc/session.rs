@@ -15,6 +15,7 @@ use super::writer::Inserter;
 use crate::attempt::Attempt;
 use crate::database::{
     Dialect, Listed, Returned, STAGING_PREFIX, Session, Staging, Texts, Wait, oldest_task, quote,
+    staging_name,
 };
 use crate::destination::{ForeignKey, Target, Writer};
 use crate::error::{Error, Result};
@@ -199,10 +200,12 @@ impl Session for OdbcSession {
         if plan.slot == 0 {
             self.sweep(0).await?;
         }
-        let name = format!("{STAGING_PREFIX}{}_{}", self.attempt.tag(), plan.slot);
-        let sql = self.vendor().temporary(&name).unwrap_or_else(|| self.own_table(&name));
+        let name = staging_name(plan, &self.attempt);
+        let is_shared = plan.shared_staging.is_some() && self.vendor().traits().has_writers;
+        let sql =
+            self.vendor().temporary(&name).filter(|_| !is_shared).unwrap_or_else(|| self.own_table(&name));
         self.execute(&format!("create table {sql} ({})", self.vendor().staged_columns(plan)), &[]).await?;
-        Ok(Staging { sql, ..Staging::default() })
+        Ok(Staging { sql, is_shared, ..Staging::default() })
     }
 
     async fn writers(&self, plan: &Plan, staging: &Staging, _writers: usize) -> Result<Vec<Box<dyn Writer>>> {

@@ -23,12 +23,15 @@ const ARRAY_BYTES: usize = 16 * BATCH_BYTES;
 pub struct Inserter {
     link: Arc<Link>,
     table: Arc<Table>,
+    sent: u64,
 }
 
 struct Table {
     sql: String,
     columns: Vec<Column>,
     most_rows: usize,
+    /// Other tasks fill it too, each in one transaction. Their commit counts the rows.
+    is_shared: bool,
 }
 
 type Layout = Vec<Option<(Carrier, usize)>>;
@@ -36,9 +39,13 @@ type Layout = Vec<Option<(Carrier, usize)>>;
 impl Inserter {
     pub fn new(link: Arc<Link>, plan: &Plan, staging: &Staging) -> Self {
         let most_rows = if plan.to.method() == Method::Batch { plan.to.batch_size() } else { 4096 };
-        let table =
-            Arc::new(Table { sql: link.facts.spelt(&staging.sql), columns: plan.staged(), most_rows });
-        Self { link, table }
+        let table = Arc::new(Table {
+            sql: link.facts.spelt(&staging.sql),
+            columns: plan.staged(),
+            most_rows,
+            is_shared: staging.is_shared,
+        });
+        Self { link, table, sent: 0 }
     }
 }
 
@@ -159,7 +166,7 @@ impl Table {
                 }
             }
         }
-        driver.end(true)
+        if self.is_shared { Ok(()) } else { driver.end(true) }
     }
 }
 
@@ -167,11 +174,19 @@ impl Table {
 impl Writer for Inserter {
     async fn write(&mut self, batch: Batch) -> Result<()> {
         let (rows, table) = (batch.into_rows()?, self.table.clone());
+        self.sent += rows.places.len() as u64;
         self.link.with(move |driver| table.write(driver, &rows)).await
+    }
+
+    fn wanted_rows(&self) -> Option<usize> {
+        Some(self.table.most_rows.max(1024))
     }
 
     /// The database is asked, since some drivers call it a success if most of an array has arrived.
     async fn finish(self: Box<Self>) -> Result<u64> {
+        if self.table.is_shared {
+            return Ok(self.sent);
+        }
         let sql = format!("select count(*) from {}", self.table.sql);
         let (_, _, rows) = self.link.with(move |driver| driver.run(&sql, &[], 1)).await?;
         rows.concat()

@@ -60,8 +60,6 @@ pub async fn table(link: &Link, typed: &str) -> Result<Table> {
         std::array::from_fn(|_| values.next().unwrap_or_default());
     let mut target = Target { exists: true, incarnation, ..named(schema, table) };
     target.identity = Some(format!("{database} {}", target.sql()));
-    let statement = link.call(link.client().prepare(&format!("select * from {}", target.sql()))).await?;
-    target.columns = columns(link, &statement).await?;
     describe_table(link, &oid, &mut target).await?;
     Ok(Table {
         target,
@@ -159,8 +157,11 @@ async fn describe_table(link: &Link, oid: &str, target: &mut Target) -> Result<(
         where a.attrelid = $1::oid and a.attnum > 0 and not a.attisdropped order by a.attnum";
     let indexes = "select indisprimary, indisunique, array_to_string((indkey::int2[])[0:coalesce((row_to_json(i) ->> 'indnkeyatts')::int, indnatts) - 1], ' ')
                    from pg_index i where indrelid = $1::oid and indisvalid and indpred is null and indexprs is null order by indexrelid";
-    let params = [oid];
-    let (columns, indexes) = futures::try_join!(link.query(columns, &params), link.query(indexes, &params))?;
+    let (params, all) = ([oid], format!("select * from {}", target.sql()));
+    let own = async { self::columns(link, &link.call(link.client().prepare(&all)).await?).await };
+    let (own, columns, indexes) =
+        futures::try_join!(own, link.query(columns, &params), link.query(indexes, &params))?;
+    target.columns = own;
     for (index, (column, row)) in target.columns.iter_mut().zip(&columns).enumerate() {
         let [_, not_null, is_generated] = texts(row);
         column.nullable = not_null != "true";

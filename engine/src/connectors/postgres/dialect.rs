@@ -25,6 +25,15 @@ pub fn wire_type(column: &Column, encoding: Encoding) -> String {
     }
 }
 
+/// The type in which they are written. A UUID needs no cast, and so no table of text on its way.
+pub fn staged_type(column: &Column, encoding: Encoding) -> String {
+    if is_uuid(column) { "uuid".to_owned() } else { wire_type(column, encoding) }
+}
+
+pub fn is_uuid(column: &Column) -> bool {
+    column.kind == Kind::Other && column.native_in(SYSTEM).is_some_and(|native| native.base == "uuid")
+}
+
 /// The type that holds every value of `kind`.
 fn type_for(kind: Kind) -> Native {
     let digits = |digits: u8| if digits == MICROSECONDS { String::new() } else { format!("({digits})") };
@@ -251,7 +260,7 @@ impl Dialect for Postgres {
     fn unique_index(&self, staging: &str, key: &[&Column]) -> Option<String> {
         // Staging has neither the target's collations nor its own types.
         let compares_alike = |column: &&Column| {
-            column.kind != Kind::Other
+            (column.kind != Kind::Other || is_uuid(column))
                 && column.native.as_ref().is_some_and(|native| {
                     native.collation.is_none() && !["character", "bpchar"].contains(&native.base.as_str())
                 })

@@ -4,11 +4,13 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use futures::future::poll_fn;
-use tokio::task::AbortHandle;
+use futures::task::AtomicWaker;
+use tokio::task::{AbortHandle, JoinHandle};
 use tokio::time::timeout;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{AsyncMessage, Client, SimpleQueryMessage};
@@ -53,6 +55,7 @@ impl Pool {
         let server = Arc::new(Server {
             settings: Settings::parse(url)?,
             idle: Mutex::default(),
+            opening: Mutex::default(),
             is_reaping: false.into(),
         });
         Ok(lock(&self.servers).entry(url.to_owned()).or_insert(server).clone())
@@ -62,6 +65,8 @@ impl Pool {
 pub struct Server {
     settings: Settings,
     idle: Mutex<Vec<(Connection, Instant)>>,
+    /// Those that are being opened for a load that will soon ask for them.
+    opening: Mutex<Vec<JoinHandle<()>>>,
     is_reaping: AtomicBool,
 }
 
@@ -71,7 +76,12 @@ struct Connection {
     /// Whose log the server's notices go to.
     listener: Arc<Mutex<Weak<Attempt>>>,
     home: Home,
+    brake: Arc<Brake>,
 }
+
+/// While it is on, the connection reads nothing.
+#[derive(Default)]
+struct Brake(AtomicBool, AtomicWaker);
 
 /// Where a connection finds itself before any statement has changed its settings.
 #[derive(Clone, Debug, Default)]
@@ -95,6 +105,11 @@ impl Server {
             holds: 0.into(),
             is_altered: false.into(),
         };
+        let opening = if lock(&self.idle).is_empty() { lock(&self.opening).pop() } else { None };
+        if let Some(opening) = opening {
+            // It ends as soon as its connection is among the idle ones.
+            let _ = opening.await;
+        }
         let idle = lock(&self.idle).pop();
         if let Some((connection, _)) = idle {
             let link = link(connection);
@@ -115,13 +130,33 @@ impl Server {
         }
     }
 
+    /// Sees to it that `count` connections are idle soon, so that a load's lanes need not wait for theirs.
+    pub fn connect_ahead(self: &Arc<Self>, count: usize) {
+        let mut opening = lock(&self.opening);
+        opening.retain(|opening| !opening.is_finished());
+        for _ in opening.len() + lock(&self.idle).len()..count {
+            let server = self.clone();
+            opening.push(tokio::spawn(async move {
+                if let Ok(Ok(connection)) =
+                    timeout(CONNECT_TIMEOUT, server.connect("set application_name = tideload")).await
+                {
+                    server.keep(connection);
+                }
+            }));
+        }
+    }
+
     async fn connect(&self, name: &str) -> Result<Connection, tokio_postgres::Error> {
         let (client, mut connection) = self.settings.config.connect(self.settings.tls.clone()).await?;
-        let listener = Arc::new(Mutex::new(Weak::<Attempt>::new()));
+        let (listener, brake) = (Arc::new(Mutex::new(Weak::<Attempt>::new())), Arc::<Brake>::default());
         let driver = tokio::spawn({
-            let listener = listener.clone();
+            let (listener, brake) = (listener.clone(), brake.clone());
+            let mut next = move |context: &mut std::task::Context| {
+                brake.1.register(context.waker());
+                if brake.0.load(SeqCst) { Poll::Pending } else { connection.poll_message(context) }
+            };
             async move {
-                while let Some(Ok(message)) = poll_fn(|context| connection.poll_message(context)).await {
+                while let Some(Ok(message)) = poll_fn(&mut next).await {
                     if let (AsyncMessage::Notice(notice), Some(attempt)) =
                         (message, lock(&listener).upgrade())
                     {
@@ -145,7 +180,7 @@ impl Server {
                 };
             }
         }
-        Ok(Connection { client, driver: driver.abort_handle(), listener, home })
+        Ok(Connection { client, driver: driver.abort_handle(), listener, home, brake })
     }
 
     fn keep(self: Arc<Self>, connection: Connection) {
@@ -193,6 +228,12 @@ impl Link {
 
     pub fn release(&self) {
         self.holds.fetch_sub(1, SeqCst);
+    }
+
+    /// Stops the connection from reading ahead, or lets it go on.
+    pub fn brake(&self, is_on: bool) {
+        self.connection().brake.0.store(is_on, SeqCst);
+        self.connection().brake.1.wake();
     }
 
     /// From now on the connection runs a user's SQL: its notices are logged, and it is reset before it is used again.

@@ -4,6 +4,7 @@ mod binary;
 mod catalog;
 mod connect;
 mod dialect;
+mod direct;
 mod error;
 mod link;
 mod numeric;

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use tideload_common::position::Position;
 
 use super::catalog;
-use super::dialect::wire_type;
+use super::dialect::{is_uuid, wire_type};
 use super::link::{Link, Pool, READING, Text};
 use super::scan::Scan;
 use crate::attempt::Attempt;
@@ -23,6 +23,7 @@ use crate::value::time::DAY;
 /// A range is worth a connection of its own from this many pages: 4 MB, as servers are built.
 const PAGES_PER_PART: u64 = 512;
 
+const SAMPLED_PAGES: u64 = 2000;
 const BEGIN: &str = "begin isolation level repeatable read read only";
 
 pub struct Reader {
@@ -33,6 +34,7 @@ pub struct Reader {
     from: String,
     filter: String,
     values: Vec<Option<String>>,
+    is_filtered: bool,
     pages: u64,
     estimated_rows: u64,
     /// Whether the writers of these rows are this server's own transactions.
@@ -92,7 +94,7 @@ impl Reader {
             .columns
             .iter()
             .any(|column| column.kind == Kind::Other && column.native.as_ref().is_some_and(shows_zone));
-        let sets_zone = has_zoned_text && selection.parts().next().is_none();
+        let sets_zone = has_zoned_text && selection.is_plain;
         if has_zoned_text && !sets_zone {
             shape.selection.push_str(&zone);
         }
@@ -103,6 +105,7 @@ impl Reader {
             from,
             filter,
             values,
+            is_filtered: selection.filter.is_some(),
             pages,
             estimated_rows,
             sets_zone,
@@ -128,10 +131,9 @@ impl Reader {
 
     /// Binds `values` in the transaction, and gives the further condition that `column` is one of them.
     async fn among(&self, nth: usize, column: &Column, values: &[String]) -> Result<String> {
-        let is_uuid = column.native.as_ref().is_some_and(|native| native.base == "uuid");
         let valid = values
             .iter()
-            .filter(|text| !text.contains('\0') && (!is_uuid || uuid::Uuid::try_parse(text).is_ok()));
+            .filter(|text| !text.contains('\0') && (!is_uuid(column) || uuid::Uuid::try_parse(text).is_ok()));
         let (name, list) = (quote(&column.name), serde_json::Value::from_iter(valid.cloned()).to_string());
         self.link
             .query(&format!("select length(set_config('tideload.among_{nth}', $1, true))"), &[&list])
@@ -145,6 +147,20 @@ impl Reader {
         Ok(format!(
             " and {name} = any(array(select jsonb_array_elements_text(current_setting('tideload.among_{nth}')::jsonb)::{base}))"
         ))
+    }
+
+    /// The rows at which each of `count` ranges but the first starts. A sample says where a filter's rows lie.
+    async fn edges(&self, count: u64) -> Result<Vec<String>> {
+        let mut edges = Vec::new();
+        if count > 1 && self.is_filtered {
+            let (from, filter, percent) =
+                (&self.from, &self.filter, (100 * SAMPLED_PAGES) as f64 / self.pages as f64);
+            let sql = format!("select unnest(percentile_disc(array(select n / {count}.0 from generate_series(1, {count} - 1) n)::float8[]) within group (order by ctid))::text
+                 from {from} tablesample system (least({percent}, 100)) where {filter}");
+            edges.extend(self.link.query(&sql, &[]).await?.into_iter().flatten().flatten());
+        }
+        let even = (1..count).map(|part| format!("({},0)", self.pages * part / count));
+        Ok(if edges.len() as u64 + 1 == count { edges } else { even.collect() })
     }
 
     /// Another connection that sees what the first one sees.
@@ -202,9 +218,13 @@ impl Source for Reader {
         let select = sources.iter().map(|column| match wire_type(column, read.encoding) {
             // The cast of char(n) to text would drop its padding.
             _ if matches!(column.kind, Kind::Text(_)) => quote(&column.name),
+            _ if is_uuid(column) && read.encoding == Encoding::Arrow => {
+                format!("{}::text", quote(&column.name))
+            }
             wire if column.kind == Kind::Other && wire == "text" => {
                 format!("case when format('%L', {0}) <> 'NULL' then concat({0}) end", quote(&column.name))
             }
+            wire if column.native.as_ref().is_some_and(|native| native.base == wire) => quote(&column.name),
             wire => format!("{}::{wire}", quote(&column.name)),
         });
         let mut sql = format!(
@@ -213,10 +233,8 @@ impl Source for Reader {
             self.from,
             self.filter
         );
-        if let Some((column, bound)) = read.since.map(|(column, bound)| (&self.shape.columns[column], bound))
-            && let Some(in_window) = compare(column, ">=", bound)
-        {
-            sql = format!("{sql} and ({in_window} or {} is null)", quote(&column.name));
+        if let Some(window) = read.since.and_then(|(column, bound)| self.window(column, bound)) {
+            sql = format!("{sql} and ({window})");
         }
 
         for (nth, (index, values)) in read.among.iter().enumerate() {
@@ -224,13 +242,13 @@ impl Source for Reader {
         }
 
         let key: Vec<usize> = self.shape.key_in(&read);
-        let (count, kinds): (_, Vec<Kind>) =
-            (links.len() as u64, sources.iter().map(|column| column.kind).collect());
+        let (edges, kinds): (_, Vec<Kind>) =
+            (self.edges(links.len() as u64).await?, sources.iter().map(|column| column.kind).collect());
         let mut parts = Vec::new();
         for (part, link) in (0..).zip(links) {
-            let edge = |part: u64, operator: &str| match part {
-                1.. if part < count => format!(" and ctid {operator} '({},0)'", self.pages * part / count),
-                _ => String::new(),
+            let edge = |part: usize, operator: &str| {
+                let edge = part.checked_sub(1).and_then(|nth| edges.get(nth));
+                edge.map(|edge| format!(" and ctid {operator} '{edge}'")).unwrap_or_default()
             };
             let copy =
                 format!("copy ({sql}{}{}) to stdout (format binary)", edge(part, ">="), edge(part + 1, "<"));
@@ -241,12 +259,21 @@ impl Source for Reader {
                     read: read.clone(),
                     kinds: kinds.clone(),
                     key: key.clone(),
-                    part: part as usize,
+                    part,
                 }
                 .start(copy),
             );
         }
         Ok(parts)
+    }
+
+    fn window(&self, column: usize, bound: Position) -> Option<String> {
+        let column = &self.shape.columns[column];
+        Some(format!("{} or {} is null", compare(column, ">=", bound)?, quote(&column.name)))
+    }
+
+    fn expect_read(&self, parts: usize) {
+        self.link.server.connect_ahead(parts - 1);
     }
 
     async fn clock(&self) -> Result<i64> {

@@ -14,6 +14,7 @@ use crate::attempt::Attempt;
 use crate::batch::{BATCH_BYTES, Batch, BatchBuilder, Encoding, check_row_size, place};
 use crate::column::Kind;
 use crate::error::{Error, Result};
+use crate::large_rows::LARGE_ROW_BYTES;
 use crate::source::{Part, Read};
 use crate::value::{Value, describe_key};
 
@@ -34,13 +35,21 @@ struct Copying {
     messages: Pin<Box<CopyOutStream>>,
     rows: u64,
     has_ended: bool,
+    /// A large row has come, so the connection reads only while a row is awaited.
+    is_braked: bool,
+}
+
+impl Drop for Copying {
+    fn drop(&mut self) {
+        self.scan.link.brake(false);
+    }
 }
 
 impl Scan {
     pub fn start(self, copy: String) -> Part {
         let started = async move {
             let messages = Box::pin(self.link.call(self.link.client().copy_out(&copy)).await?);
-            let copying = Copying { scan: self, messages, rows: 0, has_ended: false };
+            let copying = Copying { scan: self, messages, rows: 0, has_ended: false, is_braked: false };
             Ok::<_, Error>(stream::try_unfold(copying, async |mut copying| {
                 Ok(copying.next_batch().await?.map(|batch| (batch, copying)))
             }))
@@ -80,10 +89,14 @@ impl Copying {
         while data.len() < BATCH_BYTES
             && let Some(row) = self.next_row().await?
         {
-            if self.scan.read.places {
+            if let Some(first) = self.scan.read.places {
                 data.extend_from_slice(&fields);
                 data.extend_from_slice(&row[2..]);
-                binary::encode(Value::Integer(place(self.scan.part, self.rows)), Kind::INTEGER, &mut data);
+                binary::encode(
+                    Value::Integer(first + place(self.scan.part, self.rows)),
+                    Kind::INTEGER,
+                    &mut data,
+                );
             } else {
                 data.extend_from_slice(&row);
             }
@@ -110,6 +123,9 @@ impl Copying {
 
     async fn next_row(&mut self) -> Result<Option<Bytes>> {
         let server = || self.scan.link.server.name();
+        if self.is_braked {
+            self.scan.link.brake(false);
+        }
         let message = self.messages.try_next().await.map_err(|error| translate(&error, server()))?;
         let mut row =
             message.ok_or_else(|| Error::unavailable(format!("{} ended a COPY early", server())))?;
@@ -122,6 +138,14 @@ impl Copying {
         }
         self.rows += 1;
         check_row_size(row.len()).map_err(|error| error.at(place(self.scan.part, self.rows)))?;
+        if row.len() > LARGE_ROW_BYTES {
+            self.scan.link.brake(true);
+            // Its buffer has grown, so it is not to be kept.
+            if !std::mem::replace(&mut self.is_braked, true) {
+                self.scan.link.hold();
+            }
+            self.scan.attempt.large_rows.await_turn().await;
+        }
         Ok(Some(row))
     }
 }

@@ -4,19 +4,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
+use futures::try_join;
+use tideload_common::definition::Mode;
 use tideload_common::template::BoundSql;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::dialect::{Postgres, wire_type};
+use super::dialect::{Postgres, is_uuid, staged_type, wire_type};
 use super::link::{Link, Server, WRITING, tags_below};
 use super::statement::Statements;
-use super::{catalog, writer};
+use super::{catalog, direct, writer};
 use crate::attempt::Attempt;
 use crate::batch::Encoding;
 use crate::column::{Column, Kind};
 use crate::database::{
     Dialect, Listed, NO_PRIVILEGE, Returned, STAGING_PREFIX, Session, Staging, TableName, Wait,
-    foreign_keys_of, quote,
+    foreign_keys_of, quote, staging_name,
 };
 use crate::destination::{ForeignKey, Target, Writer};
 use crate::error::{Error, Result};
@@ -51,7 +53,9 @@ impl PostgresSession {
 
     /// `create schema if not exists` needs the right to create one even where it exists.
     async fn create_schema(&self, schema: &str) -> Result<()> {
-        if self.link.query("select 1 from pg_namespace where nspname = $1", &[schema]).await?.is_empty() {
+        if self.link.home().schema.as_deref() != Some(schema)
+            && self.link.query("select 1 from pg_namespace where nspname = $1", &[schema]).await?.is_empty()
+        {
             // Two tasks may find it missing at once; the lock lasts for the two statements.
             self.link
                 .script(&format!(
@@ -108,14 +112,16 @@ impl PostgresSession {
     async fn create(&self, plan: &Plan, kind: &str, schema: &str, becomes_target: bool) -> Result<Staging> {
         let definition = |column: &Column| match &column.native {
             Some(native) if becomes_target => format!("{} {}", quote(&column.name), native.declared),
-            _ => format!("{} {}", quote(&column.name), wire_type(column, plan.encoding)),
+            _ => format!("{} {}", quote(&column.name), staged_type(column, plan.encoding)),
         };
         let columns = plan.staged().iter().map(definition).collect::<Vec<_>>().join(", ");
-        let sql = format!("{}.{STAGING_PREFIX}{}_{}", quote(schema), self.attempt.tag(), plan.slot);
+        let sql = format!("{}.{}", quote(schema), staging_name(plan, &self.attempt));
         let spread = if self.link.home().is_greenplum { " distributed randomly" } else { "" };
         self.link.script(&format!("create {kind} table {sql} ({columns}){spread}")).await?;
-        self.link.hold();
-        Ok(Staging { sql, becomes_target, is_shared: schema != "pg_temp" })
+        if plan.shared_staging.is_none() {
+            self.link.hold();
+        }
+        Ok(Staging { sql, becomes_target, is_shared: schema != "pg_temp", ..Staging::default() })
     }
 }
 
@@ -154,10 +160,15 @@ impl Session for PostgresSession {
         self.statements.run(&self.link, statement, repeats, self.in_transaction.load(Relaxed)).await
     }
 
+    async fn run_all(&self, statements: &[BoundSql]) -> Result<(), (usize, Error)> {
+        self.link.lend_to_user(&self.attempt);
+        self.statements.run_all(&self.link, statements).await
+    }
+
     async fn begin(&self, wait: Wait) -> Result<()> {
         // A worker that freezes inside its commit holds locks that other tasks wait for, perhaps in
         // the very slots that its own task's next attempt needs. The server ends it after a minute.
-        let limit = if self.link.home().is_greenplum {
+        let limit = if self.link.home().is_greenplum || wait == Wait::Idly {
             ""
         } else {
             "; set local idle_in_transaction_session_timeout = '60s'"
@@ -237,7 +248,27 @@ impl Session for PostgresSession {
             && wire_type(source, encoding) == wire_type(target, encoding)
     }
 
+    async fn takes_directly(&self, plan: &Plan) -> Result<bool> {
+        let (_, is_possible) = try_join!(self.sweep(0), direct::is_possible(&self.link, plan))?;
+        Ok(is_possible)
+    }
+
+    async fn replace_directly(&self, plan: &Plan, staging: &Staging) -> Result<u64> {
+        if staging.becomes_target {
+            direct::swap(&self.link, plan, &staging.sql).await
+        } else {
+            Ok(staging.removed)
+        }
+    }
+
     async fn create_staging(&self, plan: &Plan, writers: usize) -> Result<Staging> {
+        if plan.is_direct {
+            let twin = Target { table: staging_name(plan, &self.attempt), ..plan.target.clone() };
+            return direct::open(&self.link, plan, (plan.mode == Mode::Replace).then(|| twin.sql())).await;
+        }
+        if plan.shared_staging.is_none() {
+            self.link.server.connect_ahead(writers - 1);
+        }
         if plan.slot == 0 {
             self.sweep(0).await?;
         }
@@ -250,7 +281,7 @@ impl Session for PostgresSession {
         if let Some(schema) = plan.target.schema.as_ref().filter(|_| !plan.target.exists) {
             self.create_schema(schema).await?;
             let needs_cast = plan.encoding == Encoding::Arrow
-                && plan.columns.iter().any(|column| column.kind == Kind::Other);
+                && plan.columns.iter().any(|column| column.kind == Kind::Other && !is_uuid(column));
             if !plan.differs_from_staging()
                 && !needs_cast
                 && custom.is_empty()
@@ -279,13 +310,13 @@ impl Session for PostgresSession {
         // A server that has no connection to spare gets fewer lanes.
         let more = futures::future::join_all(more).await.into_iter().flatten().map(Arc::new);
         futures::future::try_join_all(
-            [self.link.clone()].into_iter().chain(more).map(|link| writer::open(link, &staging.sql, plan)),
+            [self.link.clone()].into_iter().chain(more).map(|link| writer::open(link, staging, plan)),
         )
         .await
     }
 
     async fn drop_staging(&self, staging: &Staging) {
-        if self.drop_table(&staging.sql).await {
+        if self.drop_table(&staging.sql).await && staging.sql.contains(STAGING_PREFIX) {
             self.link.release();
         }
     }

@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::sync::{Mutex, PoisonError};
 
 use futures::TryStreamExt;
+use futures::future::{maybe_done, poll_immediate};
 use tideload_common::template::BoundSql;
 use tokio_postgres::types::Type;
 use tokio_postgres::{RowStream, Statement};
@@ -33,38 +34,60 @@ impl Statements {
         repeats: bool,
         in_transaction: bool,
     ) -> Result<Returned> {
-        let (sql, params) = (
-            statement.with(|n| format!("${n}")),
-            statement.values.iter().map(|value| Text(value.as_deref())),
-        );
-        let hints: Hints = statement.values.iter().map(|value| hint(value.as_deref())).collect();
-        let rows = if repeats || hints.iter().any(Option::is_some) {
-            let key = (sql.clone(), hints);
-            let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&key).cloned();
-            let prepared = match kept {
-                Some(prepared) => prepared,
-                None => {
-                    let prepared = prepare(link, &sql, &key.1, in_transaction).await?;
-                    let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-                    if kept.len() == MOST_KEPT {
-                        kept.clear();
-                    }
-                    kept.entry(key).or_insert(prepared).clone()
-                }
-            };
-            if prepared.params().len() != statement.values.len() {
-                return Err(Error::definition("SQL takes its values as {{params.NAME}}, not as $1"));
-            }
-            link.call(link.client().query_raw(&prepared, params.collect::<Vec<_>>())).await?
+        let sql = statement.with(|n| format!("${n}"));
+        let rows = if repeats || statement.values.iter().any(|value| hint(value.as_deref()).is_some()) {
+            let prepared = self.prepared(link, statement, in_transaction).await?;
+            link.call(link.client().query_raw(&prepared, params(statement))).await?
         } else {
-            link.call(
-                link.client()
-                    .query_typed_raw(&sql, params.map(|param| (param, Type::UNKNOWN)).collect::<Vec<_>>()),
-            )
-            .await?
+            let untyped: Vec<_> = params(statement).into_iter().map(|param| (param, Type::UNKNOWN)).collect();
+            link.call(link.client().query_typed_raw(&sql, untyped)).await?
         };
         link.call(gather(rows, &sql)).await
     }
+
+    /// In a transaction. All are on their way before the first is answered.
+    pub async fn run_all(&self, link: &Link, statements: &[BoundSql]) -> Result<(), (usize, Error)> {
+        let mut prepared = Vec::new();
+        for (index, statement) in statements.iter().enumerate() {
+            prepared.push(self.prepared(link, statement, true).await.map_err(|error| (index, error))?);
+        }
+        let mut sent = Vec::new();
+        for (prepared, statement) in prepared.iter().zip(statements) {
+            // A statement is sent when it is first polled, so this keeps their order.
+            let mut running =
+                Box::pin(maybe_done(link.call(link.client().execute_raw(prepared, params(statement)))));
+            poll_immediate(&mut running).await;
+            sent.push(running);
+        }
+        let mut ended = Ok(());
+        for (index, mut running) in sent.into_iter().enumerate() {
+            running.as_mut().await;
+            ended = ended
+                .and(running.as_mut().take_output().transpose().map(drop).map_err(|error| (index, error)));
+        }
+        ended
+    }
+
+    async fn prepared(&self, link: &Link, statement: &BoundSql, in_transaction: bool) -> Result<Statement> {
+        let hints: Hints = statement.values.iter().map(|value| hint(value.as_deref())).collect();
+        let key = (statement.with(|n| format!("${n}")), hints);
+        if let Some(prepared) = self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&key) {
+            return Ok(prepared.clone());
+        }
+        let prepared = prepare(link, &key.0, &key.1, in_transaction).await?;
+        if prepared.params().len() != statement.values.len() {
+            return Err(Error::definition("SQL takes its values as {{params.NAME}}, not as $1"));
+        }
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if kept.len() == MOST_KEPT {
+            kept.clear();
+        }
+        Ok(kept.entry(key).or_insert(prepared).clone())
+    }
+}
+
+fn params(statement: &BoundSql) -> Vec<Text<'_>> {
+    statement.values.iter().map(|value| Text(value.as_deref())).collect()
 }
 
 /// The type that a value would have if its place cannot tell. NULL might be a date too.

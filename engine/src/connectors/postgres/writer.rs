@@ -3,19 +3,23 @@
 use std::pin::Pin;
 use std::sync::Arc;
 
-use arrow_array::Array;
+use arrow_array::builder::BinaryBuilder;
 use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, Int64Array, StringArray};
 use async_trait::async_trait;
 use bytes::{Bytes, BytesMut};
 use futures::SinkExt;
 use tideload_common::definition::Method;
 use tokio_postgres::CopyInSink;
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
+use uuid::Uuid;
 
 use super::binary::{self, HEADER, TRAILER};
+use super::dialect::is_uuid;
 use super::link::Link;
-use crate::batch::{Batch, ColumnReader, Rows};
+use crate::batch::{BATCH_BYTES, Batch, ColumnReader, Rows};
 use crate::column::{Column, Kind};
+use crate::database::{Staging, quoted_list};
 use crate::destination::Writer;
 use crate::error::{Error, Result};
 use crate::plan::Plan;
@@ -23,14 +27,18 @@ use crate::value::Value;
 
 const MAX_PARAMS: usize = 32_767;
 
-pub async fn open(link: Arc<Link>, table: &str, plan: &Plan) -> Result<Box<dyn Writer>> {
-    let columns = plan.staged();
+pub async fn open(link: Arc<Link>, staging: &Staging, plan: &Plan) -> Result<Box<dyn Writer>> {
+    let (table, columns) = (&staging.sql, plan.staged());
     if plan.to.method() == Method::Batch {
         let rows_at_once = plan.to.batch_size().min(MAX_PARAMS / columns.len());
         return Ok(Box::new(InsertWriter { link, table: table.to_owned(), columns, rows_at_once, rows: 0 }));
     }
     link.hold();
-    let sink = link.call(link.client().copy_in(&format!("copy {table} from stdin (format binary)"))).await?;
+    let (names, freeze) =
+        (quoted_list(columns.iter().map(|column| &column.name)), plan.is_direct && staging.becomes_target);
+    let copy =
+        format!("copy {table} ({names}) from stdin (format binary{})", if freeze { ", freeze" } else { "" });
+    let sink = link.call(link.client().copy_in(&copy)).await?;
     let mut writer = CopyWriter { sink: Box::pin(sink), link, columns, capacity: 0 };
     writer.send(Bytes::from_static(HEADER)).await?;
     Ok(Box::new(writer))
@@ -45,15 +53,16 @@ struct CopyWriter {
 }
 
 impl CopyWriter {
-    async fn send(&mut self, data: Bytes) -> Result<()> {
-        self.link.call(self.sink.feed(data)).await
+    /// In pieces, since the connection copies each to a buffer that never shrinks.
+    async fn send(&mut self, mut data: Bytes) -> Result<()> {
+        while !data.is_empty() {
+            self.link.call(self.sink.feed(data.split_to(data.len().min(4 * BATCH_BYTES)))).await?;
+        }
+        Ok(())
     }
 
-    fn encode(&mut self, rows: &Rows) -> Result<Bytes> {
-        refuse_nul(rows, &self.columns)?;
-        let columns = rows.columns.iter().zip(&self.columns);
-        let readers: Vec<_> =
-            columns.map(|(array, column)| (ColumnReader::new(array, column.kind), column.kind)).collect();
+    fn encode(&mut self, mut rows: Rows) -> Result<Bytes> {
+        let readers = readers(&mut rows.columns, &rows.places, &self.columns)?;
         let mut out = Vec::with_capacity(self.capacity + self.capacity / 8);
         for row in 0..rows.places.len() {
             out.extend_from_slice(&(readers.len() as u16).to_be_bytes());
@@ -61,34 +70,56 @@ impl CopyWriter {
                 binary::encode(reader.get(row), *kind, &mut out);
             }
         }
-        self.capacity = out.len();
+        self.capacity = out.len().min(8 * BATCH_BYTES);
         Ok(out.into())
     }
 }
 
-fn refuse_nul(rows: &Rows, columns: &[Column]) -> Result<()> {
-    for (array, column) in rows.columns.iter().zip(columns) {
-        let Some(texts) =
-            array.as_string_opt::<i32>().filter(|texts| memchr::memchr(0, texts.value_data()).is_some())
-        else {
-            continue;
-        };
-        if let Some(row) = (0..texts.len()).find(|&row| texts.value(row).contains('\0')) {
-            let message = format!(
-                "{} has a NUL character, which PostgreSQL's text cannot hold",
-                Value::Text(texts.value(row)).shown()
-            );
-            return Err(Error::bad_row(message).at(rows.places.value(row)).in_column(&column.name));
+/// Each column with the kind in which it is sent. Refuses text that the server would.
+fn readers<'a>(
+    arrays: &'a mut [ArrayRef],
+    places: &Int64Array,
+    columns: &[Column],
+) -> Result<Vec<(ColumnReader<'a>, Kind)>> {
+    let reader = |(array, column): (&'a mut ArrayRef, &Column)| {
+        let mut kind = column.kind;
+        if let Some(texts) = array.as_string_opt::<i32>() {
+            let refusal = |row, what| {
+                let message = format!("{} {what}", Value::Text(texts.value(row)).shown());
+                Error::bad_row(message).at(places.value(row)).in_column(&column.name)
+            };
+            if is_uuid(column) {
+                (*array, kind) = (uuids(texts).map_err(|row| refusal(row, "is not a UUID"))?, Kind::Bytes);
+            } else if memchr::memchr(0, texts.value_data()).is_some()
+                && let Some(row) = (0..texts.len()).find(|&row| texts.value(row).contains('\0'))
+            {
+                return Err(refusal(row, "has a NUL character, which PostgreSQL's text cannot hold"));
+            }
         }
+        Ok((ColumnReader::new(array, kind), kind))
+    };
+    arrays.iter_mut().zip(columns).map(reader).collect()
+}
+
+/// Their bytes, or the row that has none. The server takes a hyphen after any four digits.
+fn uuids(texts: &StringArray) -> Result<ArrayRef, usize> {
+    let mut bytes = BinaryBuilder::with_capacity(texts.len(), 16 * texts.len());
+    for (row, text) in texts.iter().enumerate() {
+        let parse = |text: &str| {
+            Uuid::try_parse(text)
+                .or_else(|_| Uuid::try_parse(&text.replace(['-', '{', '}'], "")))
+                .map_err(|_| row)
+        };
+        bytes.append_option(text.map(parse).transpose()?);
     }
-    Ok(())
+    Ok(Arc::new(bytes.finish()))
 }
 
 #[async_trait]
 impl Writer for CopyWriter {
     async fn write(&mut self, batch: Batch) -> Result<()> {
         let data = match batch {
-            Batch::Arrow(rows) => self.encode(&rows)?,
+            Batch::Arrow(rows) => self.encode(rows)?,
             Batch::Postgres { data, .. } => data,
         };
         self.send(data).await
@@ -113,14 +144,8 @@ struct InsertWriter {
 #[async_trait]
 impl Writer for InsertWriter {
     async fn write(&mut self, batch: Batch) -> Result<()> {
-        let (rows, width) = (batch.into_rows()?, self.columns.len());
-        refuse_nul(&rows, &self.columns)?;
-        let readers: Vec<_> = rows
-            .columns
-            .iter()
-            .zip(&self.columns)
-            .map(|(array, column)| (ColumnReader::new(array, column.kind), column.kind))
-            .collect();
+        let (mut rows, width) = (batch.into_rows()?, self.columns.len());
+        let readers = readers(&mut rows.columns, &rows.places, &self.columns)?;
         let params: Vec<Param> = (0..rows.places.len())
             .flat_map(|row| readers.iter().map(move |(reader, kind)| Param(reader.get(row), *kind)))
             .collect();

@@ -107,7 +107,7 @@ impl Source for Reader {
                 {
                     number += 1;
                     batch.start_row(place(0, number));
-                    bytes += append(&mut batch, row, &read).map_err(|error| {
+                    bytes += append(&mut batch, row, &read, &attempt).map_err(|error| {
                         error.at(place(0, number)).with_key(key_of(row, &key, &read.columns))
                     })?;
                 }
@@ -119,6 +119,10 @@ impl Source for Reader {
         });
         let failure = stream::once(scan).filter_map(|ended| std::future::ready(ended.err().map(Err)));
         Ok(vec![stream::poll_fn(move |context| batches.poll_recv(context)).chain(failure).boxed()])
+    }
+
+    fn window(&self, column: usize, bound: Position) -> Option<String> {
+        Some(in_window(&self.shape.columns[column], bound))
     }
 
     async fn reconsider(&mut self) -> Result<bool> {
@@ -166,7 +170,7 @@ pub fn in_window(column: &Column, bound: Position) -> String {
 }
 
 /// Gives about how many bytes the row has.
-fn append(batch: &mut BatchBuilder, row: &Row, read: &Read) -> Result<usize> {
+fn append(batch: &mut BatchBuilder, row: &Row, read: &Read, attempt: &Attempt) -> Result<usize> {
     let mut bytes = 0;
     for (index, (column, &guessed)) in read.columns.iter().zip(&read.guessed).enumerate() {
         let raw = row.get_ref(index)?;
@@ -174,6 +178,7 @@ fn append(batch: &mut BatchBuilder, row: &Row, read: &Read) -> Result<usize> {
         let value =
             file::value(raw).and_then(|value| if guessed { natural(value, column.kind) } else { Ok(value) });
         check_row_size(bytes)?;
+        attempt.large_rows.admit(bytes);
         batch.append(index, value)?;
     }
     Ok(bytes)

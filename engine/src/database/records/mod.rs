@@ -7,12 +7,13 @@ mod writer;
 use async_trait::async_trait;
 use serde_json::Value;
 use tideload_common::definition::{self, Method};
-use tideload_common::template;
+use tideload_common::template::SqlTemplate;
 
 use self::writer::RecordWriter;
 pub use self::writer::{bindable, record};
 use super::state::number;
-use super::{Database, PLACE, Session, Texts, texts};
+use super::{Database, PLACE, Session, texts};
+use crate::batch::BATCH_BYTES;
 use crate::column::{Column, Kind};
 use crate::destination::{Destination, Load, Planned, Target, Writer};
 use crate::error::{Error, ErrorKind, Result};
@@ -27,23 +28,26 @@ const NAME: &str = "the statement";
 pub struct Records {
     database: Database,
     to: definition::Destination,
+    statement: SqlTemplate,
     context: Value,
 }
 
 impl Records {
-    pub fn new(database: Database, to: definition::Destination, context: Value) -> Self {
-        Self { database, to, context }
+    pub fn new(database: Database, to: definition::Destination, context: Value) -> Result<Self> {
+        let statement = SqlTemplate::new(to.sql.as_deref().unwrap_or_default()).map_err(Error::definition)?;
+        Ok(Self { database, to, statement, context })
     }
 
     fn lane_count(&self) -> usize {
         self.to.parallel.unwrap_or(1) as usize
     }
 
-    /// Runs the statement for a page of rows, each a place and a record.
-    async fn run_page(&self, session: &dyn Session, page: &Texts) -> Result<()> {
+    /// Runs the statement for rows, each a place and a record.
+    async fn run_page(&self, session: &dyn Session, page: &[Vec<Option<String>>]) -> Result<()> {
         let mut context = self.context.clone();
         let is_per_page = self.to.method() == Method::PerPage;
-        for rows in page.chunks(if is_per_page { page.len().max(1) } else { 1 }) {
+        let (size, mut statements) = (if is_per_page { self.to.batch_size() } else { 1 }, Vec::new());
+        for rows in page.chunks(size) {
             let records = rows.iter().map(|row| self.database.decode(texts::<2>(row)[1]));
             match records.collect::<Result<Vec<Value>>>()? {
                 records if is_per_page => context["records"] = records.into(),
@@ -52,31 +56,25 @@ impl Records {
                     context["lookup"] = context["record"]["lookup"].clone();
                 }
             }
-            let statement = template::render_sql(self.to.sql.as_deref().unwrap_or_default(), &context)
-                .map_err(Error::definition)?;
-            session.run(&statement).await.map_err(|mut error| {
-                match (error.kind, texts::<1>(&rows[0])[0].parse()) {
-                    (ErrorKind::BadRow, Ok(place)) => {
-                        if rows.len() > 1 {
-                            error.message = format!(
-                                "in the page of {} records that starts here: {}",
-                                rows.len(),
-                                error.message
-                            );
-                        }
-                        error.at(place)
-                    }
-                    _ => error,
-                }
-            })?;
+            statements.push(self.statement.render(&context).map_err(Error::definition)?);
         }
-        Ok(())
+        session.run_all(&statements).await.map_err(|(index, mut error)| {
+            let rows = page.chunks(size).nth(index).unwrap_or_default();
+            let Some(place) = number(rows.first()).filter(|_| error.kind == ErrorKind::BadRow) else {
+                return error;
+            };
+            if rows.len() > 1 {
+                error.message =
+                    format!("in the page of {} records that starts here: {}", rows.len(), error.message);
+            }
+            error.at(place)
+        })
     }
 
     /// If the page fails, runs its records one by one, and adds the places of those that do to `refused`.
     async fn run_what_it_takes(
         &self,
-        page: &Texts,
+        page: &[Vec<Option<String>>],
         findings: &Findings,
         refused: &mut Vec<i64>,
     ) -> Result<()> {
@@ -86,7 +84,7 @@ impl Records {
         }
         for row in page {
             if let (Err(error), Some(place)) = (
-                database.tried(self.run_page(&*database.session, &vec![row.clone()])).await?,
+                database.tried(self.run_page(&*database.session, std::slice::from_ref(row))).await?,
                 number(Some(row)),
             ) {
                 findings.note(*refused.push_mut(place), &error)?;
@@ -118,17 +116,25 @@ impl Records {
                     .query(&format!("select -{PLACE} from {staging} where {PLACE} < 0"), &[])
                     .await?;
                 let mut places: Vec<i64> = early.iter().filter_map(|row| number(Some(row))).collect();
+                let mut pages = 1;
                 loop {
                     let sql = format!(
                         "select {PLACE}, \"record\" from {staging} where {PLACE} > {after} order by 1"
                     );
-                    let page =
-                        database.session.query(&dialect.first(&sql, self.to.batch_size()), &[]).await?;
+                    let page = database
+                        .session
+                        .query(&dialect.first(&sql, pages * self.to.batch_size()), &[])
+                        .await?;
                     let Some(last) = page.last() else { break };
                     after = texts::<1>(last)[0].to_owned();
+                    // The more are fetched at once, the more statements can be on their way together.
+                    let bytes: usize = page.iter().flatten().flatten().map(String::len).sum();
+                    pages = (pages * 2 * BATCH_BYTES / bytes.max(1)).clamp(1, 2 * pages);
                     match &load.rejects {
                         Some(rejects) => {
-                            self.run_what_it_takes(&page, &rejects.findings, &mut places).await?
+                            for page in page.chunks(self.to.batch_size()) {
+                                self.run_what_it_takes(page, &rejects.findings, &mut places).await?;
+                            }
                         }
                         None => self.run_page(&*database.session, &page).await?,
                     }

@@ -2,11 +2,11 @@
 
 use tideload_common::definition::{self, Mode, Step};
 
+use super::Import;
 use crate::column::folded;
 use crate::connectors::Endpoint;
 use crate::database::{TableName, quote};
 use crate::error::{Error, Result};
-use crate::import::Import;
 
 impl Import {
     /// With an import for each child table, if it loads a dataset into a database.

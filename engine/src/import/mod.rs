@@ -1,35 +1,39 @@
 //! An import: for each table plan and pass the source's parts into staging, then commit once.
 
+mod children;
+mod table;
+
 use std::sync::Arc;
 
+pub use table::{Prepared, Table};
 use tideload_common::definition::{self, Params, Step};
+use tideload_common::location::Location;
 use tideload_common::position::Position;
 use tideload_common::task::{ProgressSpec, TaskSpec};
 use tideload_common::template;
+use tracing::Instrument;
 
 use crate::attempt::Attempt;
 use crate::checks::Checks;
 use crate::column::{self, Column, Kind};
 use crate::connectors::files::RECORD;
-use crate::connectors::{Connectors, Endpoint};
+use crate::connectors::{Choice, Connectors, Endpoint};
 use crate::database;
 use crate::destination::{Destination, Load, Target};
 use crate::error::{Error, Result};
-use crate::incremental::{self, Increment, shortened};
-use crate::lanes::Lane;
+use crate::incremental;
 use crate::only_new::NewFiles;
 use crate::outcome::{Counts, Outcome, count_of};
-use crate::plan::{Brief, Plan, Remembered};
-use crate::rejects::{Circumstances, Findings, Reject, Rejects, Replayed, context_for};
-use crate::source::{Places, Read, Shape, Source};
+use crate::rejects::Replayed;
+use crate::source::{Places, Shape, Source};
 use crate::transform::{Kept, Stage, Transform, Transformed};
 
 /// The most connections that one task reads or writes over.
-const MAX_LANES: usize = 4;
+pub const MAX_LANES: usize = 4;
 
 /// For a source that has `parts` worth reading side by side.
 pub fn lanes_for(parts: usize) -> usize {
-    parts.clamp(1, std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_LANES))
+    parts.clamp(1, std::env::var("TL_LANES").ok().and_then(|n| n.parse().ok()).unwrap_or(MAX_LANES))
 }
 
 /// One of the steps that commit together.
@@ -52,6 +56,7 @@ struct Staged {
     locators: Vec<(String, Places)>,
     /// Of imports that had nothing to stage.
     notes: Vec<String>,
+    has_one_import: bool,
 }
 
 pub async fn run(connectors: &Connectors, imports: Vec<Import>, attempt: &Arc<Attempt>) -> Result<Outcome> {
@@ -63,21 +68,37 @@ pub async fn run(connectors: &Connectors, imports: Vec<Import>, attempt: &Arc<At
         .flatten()
         .collect::<Vec<_>>();
     let (first, others) = (&imports[0], imports.len() as u64 - 1);
-    // The source comes first, so that a mistake in it leaves no new database file behind.
-    let mut source = match first.source.is_some() || first.step.only_new() || first.request()?.is_some() {
-        true => None,
-        false => Some(first.open(connectors, None, attempt).await?),
+    let open_source = async {
+        match first.source.is_some() || first.step.only_new() || first.request()?.is_some() {
+            true => Ok(None),
+            false => first.open(connectors, Choice::All, attempt).await.map(Some),
+        }
     };
-    let mut destination = connectors.destination(&first.spec, &first.step, attempt).await?;
+    let open_destination = async {
+        let destination = connectors.destination(&first.spec, &first.step, attempt).await?;
+        destination.prepare().await.map(|()| destination)
+    };
+    let to = first.step.to.as_ref().and_then(|to| Endpoint::of(&first.spec, &to.connection).ok());
+    let (mut source, mut destination) =
+        if to.is_some_and(|to| matches!(to.location, Location::Postgres(_) | Location::MySql(_))) {
+            let (source, destination) = tokio::join!(open_source, open_destination);
+            (source?, destination?)
+        } else {
+            // The source comes first, so that a mistake in it leaves no new database file behind.
+            (open_source.await?, open_destination.await?)
+        };
     let work = async {
         if let Some(outcome) = destination.resume().await? {
             return Ok(outcome);
         }
-        let mut staged = Staged::default();
+        let mut staged = Staged { has_one_import: others == 0, ..Staged::default() };
         for import in &mut imports {
-            import.stage(connectors, source.take(), &mut *destination, &mut staged, attempt).await?;
+            import
+                .stage(connectors, source.take(), &mut *destination, &mut staged, attempt)
+                .instrument(tracing::info_span!("stage"))
+                .await?;
         }
-        let Staged { loads, locators, notes } = staged;
+        let Staged { loads, locators, notes, .. } = staged;
         if loads.is_empty() {
             return Ok(Outcome { notes, target: "nothing".to_owned(), ..Outcome::default() });
         }
@@ -88,12 +109,13 @@ pub async fn run(connectors: &Connectors, imports: Vec<Import>, attempt: &Arc<At
             count_of(loads.iter().map(|load| load.outcome.counts.kept()).sum(), "row")
         ));
         let targets: Vec<String> = loads.iter().map(|load| load.plan.target.name.clone()).collect();
-        destination.commit(loads).await.map_err(|error| {
+        destination.commit(loads).instrument(tracing::info_span!("commit")).await.map_err(|error| {
             let slot = targets.iter().position(|target| error.target.as_ref() == Some(target)).unwrap_or(0);
             error.located(&locators[slot].0, &*locators[slot].1).writing(&targets[slot])
         })
     };
     let mut result = work.await;
+    attempt.large_rows.end_turn();
     destination.discard().await;
     if let Err(error) = &mut result {
         error.target = error.target.take().filter(|target| !target.is_empty()).map(|target| match others {
@@ -105,17 +127,17 @@ pub async fn run(connectors: &Connectors, imports: Vec<Import>, attempt: &Arc<At
 }
 
 impl Import {
-    async fn open(
+    pub async fn open(
         &self,
         connectors: &Connectors,
-        new_files: Option<&mut NewFiles>,
+        choice: Choice<'_>,
         attempt: &Arc<Attempt>,
     ) -> Result<Box<dyn Source>> {
         let from = self.step.from.clone().ok_or_else(|| Error::internal("an import has no `from`"))?;
         let keeps_records =
             self.step.to.as_ref().is_some_and(|to| to.dataset.is_some()) && !self.step.changes_records();
         connectors
-            .source(&self.spec, &definition::Source { keeps_records, ..from }, new_files, attempt)
+            .source(&self.spec, &definition::Source { keeps_records, ..from }, choice, attempt)
             .await
             .map_err(database::to_read)
     }
@@ -150,7 +172,7 @@ impl Import {
         }
     }
 
-    async fn new_files(&self, destination: &dyn Destination) -> Result<NewFiles> {
+    pub async fn new_files(&self, destination: &dyn Destination) -> Result<NewFiles> {
         let (name, from) = (self.target_name()?, self.step.from.clone().unwrap_or_default());
         let target = if self.step.routes().is_empty() {
             destination.target(&name).await?
@@ -190,7 +212,9 @@ impl Import {
         let asked_from = self.ask_from(destination).await?;
         let source = match self.source.take().or(source) {
             Some(source) => source,
-            None => self.open(connectors, new_files.as_mut(), attempt).await?,
+            None => {
+                self.open(connectors, new_files.as_mut().map_or(Choice::All, Choice::New), attempt).await?
+            }
         };
         let ((stage, replayed), Self { spec, step, .. }) = (self.replay.take().unzip(), &*self);
         let transform = Transform { connectors, spec, step, attempt, is_preview: false };
@@ -239,16 +263,16 @@ impl Import {
             let mut table = Table {
                 import: stand_in.as_ref().unwrap_or(self),
                 source,
-                destination,
                 target,
                 slot: staged.loads.len(),
+                is_alone: staged.has_one_import && step.routes().is_empty(),
                 stage,
                 replayed: replayed.clone(),
                 asked_from,
                 attempt,
             };
             let (load, name, places) =
-                (table.stage().await, table.source.shape().name.clone(), table.source.places());
+                (table.stage(destination).await, table.source.shape().name.clone(), table.source.places());
             let mut load =
                 load.map_err(|error| error.located(&name, &*places).writing(&table.target.name))?;
             load.outcome.notes.append(&mut notes);
@@ -263,153 +287,5 @@ impl Import {
             );
         }
         Ok(())
-    }
-}
-
-struct Table<'a> {
-    import: &'a Import,
-    source: Box<dyn Source>,
-    destination: &'a mut dyn Destination,
-    target: Target,
-    slot: usize,
-    stage: Stage,
-    replayed: Option<Replayed>,
-    /// The bound from which an API was asked.
-    asked_from: Option<Position>,
-    attempt: &'a Attempt,
-}
-
-impl Table<'_> {
-    async fn stage(&mut self) -> Result<Load> {
-        match self.stage_once().await {
-            Err(error) if error.is_misfit && self.source.reconsider().await? => {
-                self.attempt.say("the first rows did not show the types; reading again".to_owned());
-                self.stage_once().await
-            }
-            staged => staged,
-        }
-    }
-
-    async fn stage_once(&mut self) -> Result<Load> {
-        let Import { spec, step, progress, .. } = self.import;
-        // Where several steps of a run feed one table, the first replaces it and the others add to that.
-        let mut refresh =
-            progress.refresh.clone().filter(|_| step.incremental().is_some() || step.only_new());
-        if refresh.is_some() && self.destination.recall(&self.target.refresh_memo()).await? == refresh {
-            refresh = None;
-        }
-        let (mut plan, increment, memo) = self.plan(refresh.is_some()).await?;
-        let checks =
-            Checks::new(step, plan.written(), &self.target.name, progress.table.is_some(), &spec.context)?;
-        if checks.looks_at_values() {
-            plan.encoding = Default::default();
-        }
-        let [job, name] = progress.names.clone();
-        let target = shortened(&if step.routes().is_empty() {
-            self.target.key.clone()
-        } else {
-            self.import.target_name()?
-        });
-        let blank = Reject { job, step: name, target, ..Reject::default() };
-        let findings = match step.rejects() {
-            // A routed reject may be meant for any of the tables, so no row of one overtakes it.
-            true if plan.appends || plan.is_routed || self.replayed.is_some() => Some(Arc::default()),
-            true => Some(Arc::new(Findings::new(self.destination.rejected_keys(&blank).await?))),
-            false => None,
-        };
-
-        let since = increment.as_ref().and_then(|increment| increment.since);
-        if since.map(|(_, bound)| bound) < self.asked_from {
-            return Err(Error::definition(format!(
-                "{} needs earlier records than the API was asked for",
-                self.target.name
-            ))
-            .help("run it once with --full-refresh"));
-        }
-        // A window is usually small, and found through an index.
-        let lanes = if since.is_some() { 1 } else { lanes_for(self.source.shape().parts) };
-        let writers = self
-            .destination
-            .stage(&plan, increment.as_ref().map(|increment| &increment.advance), lanes)
-            .await?;
-        let parts = self.source.read(Read { since, ..plan.read(writers.len()) }).await?;
-        self.attempt.say(format!(
-            "reading {} over {}",
-            self.source.shape().name,
-            count_of(parts.len() as u64, "lane")
-        ));
-        let lane = Lane::new(
-            &plan,
-            increment.as_ref().map(|increment| {
-                // An API that was asked from the bound has chosen the rows itself.
-                increment.window.clone().keeping_all(self.asked_from.is_some() && !plan.appends)
-            }),
-            checks.clone(),
-            findings.clone(),
-        );
-        let (counts, seen) = lane.run_all(parts, writers).await.map_err(database::to_read)?;
-
-        let mut notes = std::mem::take(&mut plan.notes);
-        notes.extend(self.source.notes());
-        let mut outcome = Outcome { counts, target: self.target.name.clone(), notes, ..Outcome::default() };
-        let advance = increment.map(|increment| increment.finish(seen, &mut outcome)).transpose()?;
-        let rejects = findings.map(|findings| {
-            let circumstances = Circumstances {
-                context: context_for(step, &spec.context),
-                table: progress.table.clone(),
-                stage: self.stage,
-                ..Circumstances::default()
-            };
-            Rejects::new(blank, step, circumstances, findings, &*self.source, self.replayed.clone())
-        });
-        Ok(Load { plan, outcome, advance, memo, refresh, swap: None, checks, rejects: rejects.transpose()? })
-    }
-
-    async fn plan(&self, refreshes: bool) -> Result<(Plan, Option<Increment>, Option<(String, String)>)> {
-        let (source, destination, target) = (&*self.source, &*self.destination, &self.target);
-        let Import { step, progress, .. } = self.import;
-        let (shape, to) = (source.shape(), step.to.clone().unwrap_or_default());
-        let may_append = to.mode.is_some()
-            || to.sql.is_some()
-            || step.incremental().is_some()
-            || step.only_new()
-            || self.replayed.is_some()
-            || destination.is_empty(target).await?;
-        // A query has no name to be known by, so its text serves.
-        let relation = if shape.relation.is_empty() {
-            step.from.as_ref().and_then(|from| from.query.as_ref()).unwrap_or(&shape.relation)
-        } else {
-            &shape.relation
-        };
-        let key = format!("columns of {} from {} {relation}", target.key, shape.origin);
-        let is_own = self.replayed.is_none() && (shape.is_typed || shape.columns != target.columns);
-        let stored = if target.has_columns() && is_own { destination.recall(&key).await? } else { None };
-        let remembered: Option<Remembered> = stored.and_then(|stored| serde_json::from_str(&stored).ok());
-        let found = Some(Remembered::of(shape))
-            .filter(|found| is_own && to.table.is_some() && Some(found) != remembered.as_ref());
-        let memo = found
-            .map(|found| serde_json::to_string(&found).map(|body| (key, body)))
-            .transpose()
-            .map_err(Error::internal)?;
-
-        let remembered = remembered.as_ref();
-        let brief = Brief {
-            step,
-            shape,
-            target,
-            slot: self.slot,
-            is_one_of_many: progress.table.is_some(),
-            may_append,
-            refreshes,
-            remembered,
-        };
-        let mut plan = Plan::new(&brief, destination)?;
-        let Some(incremental) = step.incremental() else {
-            shape.encoding.into_iter().for_each(|encoding| plan.try_encoding(encoding, destination));
-            return Ok((plan, None, memo));
-        };
-        let increment = Increment::begin(incremental, progress, &mut plan, source, destination).await?;
-
-        Ok((plan, Some(increment), memo))
     }
 }
