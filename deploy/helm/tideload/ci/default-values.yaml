@@ -1,0 +1,2 @@
+# Only what is required.
+image: { repository: registry.example/tideload }
