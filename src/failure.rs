@@ -43,9 +43,10 @@ impl From<Status> for Failure {
     fn from(status: Status) -> Self {
         match status.code() {
             Code::InvalidArgument => Self::wrong_call(status.message()),
-            Code::Unauthenticated => {
-                Self::failed(format!("{}\n  help: set TIDELOAD_TOKEN to the scheduler's", status.message()))
-            }
+            Code::Unauthenticated => Self::failed(format!(
+                "{}\n  help: set TIDELOAD_TOKEN; an admin makes one with `tideload tokens create`",
+                status.message()
+            )),
             _ => Self::failed(status.message()),
         }
     }

@@ -34,6 +34,8 @@ impl Local {
         let queue = Arc::new(MemoryQueue::default());
         let settings = tideload_scheduler::Settings {
             token: "local".to_owned(),
+            tls: None,
+            max_backlog: u32::MAX,
             lease: FOREVER,
             retention: FOREVER,
             is_transient: true,

@@ -7,6 +7,7 @@ pub mod definition;
 pub mod location;
 pub mod position;
 pub mod queue;
+pub mod spreadsheet;
 pub mod suggest;
 pub mod task;
 pub mod telemetry;

@@ -36,6 +36,10 @@ pub enum Work {
     Steps(Vec<(Step, ProgressSpec)>),
     /// See whether a connection can be opened.
     Test { connection: String },
+    /// Describe a table, or name all of them.
+    Discover { connection: String, table: Option<String> },
+    /// Show what a step would do.
+    Preview(Box<Step>),
     /// See to the rejects of the step with this job and name.
     Rejects { job: String, name: String, step: Box<Step>, errand: Errand },
     /// Tell a webhook how a run ended.

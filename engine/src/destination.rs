@@ -156,6 +156,11 @@ pub trait Destination: Send + Sync {
         Ok(Default::default())
     }
 
+    /// Whether a lane is idle for a round trip with each write, so that more lanes than cores pay off.
+    fn awaits_each_write(&self) -> bool {
+        false
+    }
+
     /// The most bytes in a target's name.
     fn longest_name(&self) -> usize;
 

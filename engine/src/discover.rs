@@ -9,6 +9,8 @@ use tideload_common::location::Location;
 use crate::attempt::Attempt;
 use crate::column::{Column, Kind};
 use crate::connectors::{Connectors, Endpoint};
+use crate::database::{Listed, quote};
+use crate::destination::Target;
 use crate::error::{Error, Result};
 use crate::outcome::{Outcome, count_of};
 use crate::tables;
@@ -49,26 +51,68 @@ pub async fn tables(
     let mut found = Vec::new();
     for listed in tables::select(session.tables().await?, patterns)? {
         let pair = TablePair { schema: listed.schema, table: listed.table, target: String::new() };
-        let table = session.target(&pair.exact_name()).await?;
-        let rank = |(index, column): (usize, &Column)| {
-            Some((likelihood(column, table.primary_key == [index])?, column.name.clone()))
-        };
-        let mut ranked: Vec<_> = table.columns.iter().enumerate().filter_map(rank).collect();
-        ranked.sort_by_key(|(rank, _)| *rank);
-        let describe = |column: &Column| DiscoveredColumn {
-            name: column.name.clone(),
-            declared: column.native.as_ref().map(|native| native.declared.clone()).unwrap_or_default(),
-            nullable: column.nullable,
-        };
-        found.push(Discovered {
-            name: Name { schema: pair.schema, table: pair.table },
-            columns: table.columns.iter().map(describe).collect(),
-            key: table.primary_key.iter().map(|&column| table.columns[column].name.clone()).collect(),
-            tracks_changes: ranked.first().is_some_and(|(rank, _)| *rank == 0),
-            watermarks: ranked.into_iter().map(|(_, name)| name).collect(),
-        });
+        found.push(describe(
+            &session.target(&pair.exact_name()).await?,
+            Name { schema: pair.schema, table: pair.table },
+        ));
     }
     Ok(found)
+}
+
+/// One table; or with none, the names of all, each as `from.table` takes it.
+pub async fn for_form(
+    connectors: &Connectors,
+    at: &Endpoint<'_>,
+    table: Option<&str>,
+    attempt: &Arc<Attempt>,
+) -> Result<Outcome> {
+    let session = connectors.session(at, false, attempt).await?;
+    let Some(name) = table else {
+        let mut listed = session.tables().await?;
+        listed.retain(|listed| !listed.table.starts_with("_tideload_"));
+        listed.sort_by(|one, other| {
+            (!one.is_at_home, &one.schema, &one.table).cmp(&(!other.is_at_home, &other.schema, &other.table))
+        });
+        let typed = |listed: &Listed| {
+            let parts = [&listed.schema, &listed.table]
+                .into_iter()
+                .skip(usize::from(listed.is_at_home || listed.schema.is_empty()));
+            let parts = parts.map(|part| if part.contains(['.', '"']) { quote(part) } else { part.clone() });
+            parts.collect::<Vec<_>>().join(".").replace("{{", "\\{{")
+        };
+        return Outcome::answering("tables", &Vec::from_iter(listed.iter().map(typed)));
+    };
+    let found = session.target(&name.replace("\\{{", "{{")).await?;
+    if !found.exists {
+        return Err(found.is_missing(session.origin(), session.tables().await?));
+    }
+    Outcome::answering(
+        "table",
+        &describe(
+            &found,
+            Name { schema: found.schema.clone().unwrap_or_default(), table: found.table.clone() },
+        ),
+    )
+}
+
+fn describe(table: &Target, name: Name) -> Discovered {
+    let rank = |(index, column): (usize, &Column)| {
+        Some((likelihood(column, table.primary_key == [index])?, column.name.clone()))
+    };
+    let mut ranked: Vec<_> = table.columns.iter().enumerate().filter_map(rank).collect();
+    ranked.sort_by_key(|(rank, _)| *rank);
+    let describe = |column: &Column| DiscoveredColumn {
+        name: column.name.clone(),
+        declared: column.declared().to_owned(),
+        nullable: column.nullable,
+    };
+    Discovered {
+        name,
+        columns: table.columns.iter().map(describe).collect(),
+        key: table.primary_key.iter().map(|&column| table.columns[column].name.clone()).collect(),
+        tracks_changes: ranked.first().is_some_and(|(rank, _)| *rank == 0),
+        watermarks: ranked.into_iter().map(|(_, name)| name).collect(),
+    }
 }
 
 /// From 0, the likeliest: a time of change, a time of creation, another timestamp, a numbered key.

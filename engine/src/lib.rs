@@ -72,6 +72,21 @@ impl Engine {
             Work::Rejects { job, name, step, errand } => {
                 return rejects::run(&self.connectors, spec, [job, name], step, errand, attempt).await;
             }
+            Work::Discover { connection, table } => {
+                return discover::for_form(
+                    &self.connectors,
+                    &Endpoint::of(spec, connection)?,
+                    table.as_deref(),
+                    attempt,
+                )
+                .await;
+            }
+            Work::Preview(step) => {
+                return Outcome::answering(
+                    "previews",
+                    &self.preview(spec.clone(), (**step).clone(), 10).await?,
+                );
+            }
             Work::Test { connection } => {
                 return discover::test(&self.connectors, &Endpoint::of(spec, connection)?, attempt).await;
             }

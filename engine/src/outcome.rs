@@ -25,14 +25,20 @@ pub struct Outcome {
     /// What a step with `from.tables` found.
     #[serde(skip)]
     pub groups: Vec<Vec<TablePair>>,
-    /// What a list of rejects found, and whether more follow.
-    #[serde(skip)]
+    /// What a list of rejects found, or a load of the run's input has rejected; and whether there are more.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rejects: Vec<crate::Reject>,
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_more: bool,
 }
 
 impl Outcome {
+    /// One whose row holds an answer.
+    pub(crate) fn answering(name: &str, answer: &impl Serialize) -> crate::Result<Self> {
+        let answer = serde_json::to_value(answer).map_err(crate::Error::internal)?;
+        Ok(Self { row: Some([(name.to_owned(), answer)].into_iter().collect()), ..Self::default() })
+    }
+
     pub(crate) fn of_tables(mut tables: Vec<Self>) -> Self {
         if tables.len() == 1 {
             return tables.remove(0);

@@ -157,6 +157,8 @@ pub struct Shape {
     pub encoding: Option<Encoding>,
     /// How much of the step's `from` it has seen to itself.
     pub stage: Stage,
+    /// The values that one read may have in `among`, if more than the thousand that every database takes.
+    pub most_sought: usize,
     /// How many parts are worth reading side by side.
     pub parts: usize,
 }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use tideload_common::{location, telemetry};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Request, Response, Status};
 
 use crate::MAX_MESSAGE_BYTES;
@@ -21,15 +22,35 @@ const SILENCE: Duration = Duration::from_secs(2);
 /// How long a scheduler that is alive may take to answer a call.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// A connection that adds the bearer token to each call.
+/// A connection that adds the bearer token, and the trace, to each call.
 pub type Authorized = InterceptedService<Channel, Bearer>;
 
 #[derive(Clone)]
 pub struct Bearer(AsciiMetadataValue);
 
+impl Bearer {
+    fn new(token: &str) -> Result<Self, ClientError> {
+        let mut value: AsciiMetadataValue =
+            format!("Bearer {token}").parse().map_err(|_| ClientError::Token)?;
+        value.set_sensitive(true);
+        Ok(Self(value))
+    }
+}
+
+/// For a channel that cannot fail, and so needs no second.
+pub fn scheduler_at(channel: Channel, token: &str) -> Result<SchedulerClient<Authorized>, ClientError> {
+    Ok(SchedulerClient::with_interceptor(channel, Bearer::new(token)?)
+        .max_decoding_message_size(MAX_MESSAGE_BYTES))
+}
+
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert("authorization", self.0.clone());
+        if let Some(trace) =
+            telemetry::current_trace().parse().ok().filter(|trace: &AsciiMetadataValue| !trace.is_empty())
+        {
+            request.metadata_mut().insert("traceparent", trace);
+        }
         Ok(request)
     }
 }
@@ -40,6 +61,19 @@ pub enum ClientError {
     Url(String),
     #[error("a token holds only printable ASCII characters")]
     Token,
+    #[error(
+        "on its way to {0} the token would cross the network unencrypted\n  help: write https://, or set TIDELOAD_PLAINTEXT=true if the network is private or encrypts by itself"
+    )]
+    Plaintext(String),
+    #[error("cannot use TLS: {0}")]
+    Tls(String),
+}
+
+#[derive(Default)]
+pub struct Security {
+    /// In PEM. Without it, the system's certificates are trusted.
+    pub authority: Option<Vec<u8>>,
+    pub allows_plaintext: bool,
 }
 
 #[derive(Clone)]
@@ -51,12 +85,28 @@ pub struct Client {
 
 impl Client {
     /// `urls` has commas between them. Connects on first use.
-    pub fn new(urls: &str, token: &str) -> Result<Self, ClientError> {
+    pub fn new(urls: &str, token: &str, security: &Security) -> Result<Self, ClientError> {
         let server = |url: &str| {
             let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
-            let endpoint = Endpoint::from_shared(url.clone()).ok().filter(|_| url.starts_with("http://"));
+            let endpoint =
+                Endpoint::from_shared(url.clone()).map_err(|_| ClientError::Url(location::redact(&url)))?;
+            let is_near =
+                endpoint.uri().authority().is_some_and(|authority| location::is_loopback(authority.as_str()));
+            let endpoint = match endpoint.uri().scheme_str() {
+                Some("http") if is_near || security.allows_plaintext => endpoint,
+                Some("http") => return Err(ClientError::Plaintext(location::redact(&url))),
+                Some("https") => {
+                    let tls = match &security.authority {
+                        Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
+                        None => ClientTlsConfig::new().with_native_roots(),
+                    };
+                    endpoint
+                        .tls_config(tls)
+                        .map_err(|error| ClientError::Tls(error.source().unwrap_or(&error).to_string()))?
+                }
+                _ => return Err(ClientError::Url(location::redact(&url))),
+            };
             let endpoint = endpoint
-                .ok_or_else(|| ClientError::Url(url.clone()))?
                 .connect_timeout(SILENCE)
                 .timeout(PATIENCE)
                 .http2_keep_alive_interval(SILENCE / 2)
@@ -68,10 +118,7 @@ impl Client {
 
     /// A client over named channels, of which there is at least one.
     pub fn over(servers: Vec<(String, Channel)>, token: &str) -> Result<Self, ClientError> {
-        let mut bearer: AsciiMetadataValue =
-            format!("Bearer {token}").parse().map_err(|_| ClientError::Token)?;
-        bearer.set_sensitive(true);
-        Ok(Self { servers: servers.into(), current: Arc::default(), bearer: Bearer(bearer) })
+        Ok(Self { servers: servers.into(), current: Arc::default(), bearer: Bearer::new(token)? })
     }
 
     pub async fn scheduler<T, F>(&self, call: impl Fn(SchedulerClient<Authorized>) -> F) -> Result<T, Status>

@@ -5,7 +5,8 @@ mod counts;
 mod log;
 
 use chrono::{DateTime, Utc};
-pub use client::{Authorized, Client, ClientError};
+pub use client::{Authorized, Client, ClientError, Security, scheduler_at};
+pub use counts::grouped;
 pub use generated::*;
 pub use log::UnseenLines;
 pub use pbjson_types::Timestamp;
@@ -49,6 +50,24 @@ impl RunState {
 
     pub fn in_words(self) -> String {
         in_words(self.as_str_name())
+    }
+}
+
+impl ChangeAction {
+    pub fn in_words(self) -> String {
+        self.as_str_name().trim_start_matches("CHANGE_ACTION_").to_lowercase()
+    }
+}
+
+impl Trigger {
+    pub fn in_words(self) -> String {
+        self.as_str_name().trim_start_matches("TRIGGER_").to_lowercase()
+    }
+}
+
+impl Role {
+    pub fn in_words(self) -> String {
+        self.as_str_name().trim_start_matches("ROLE_").to_lowercase()
     }
 }
 

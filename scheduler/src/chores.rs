@@ -11,10 +11,12 @@ use crate::Shared;
 use crate::run::RunId;
 use crate::sequencer::{Command, Fault};
 use crate::store::Result;
+use crate::time::Time;
 use crate::turn::Turn;
 
 const SEATS_BETWEEN_TIDYING: usize = 5000;
 const RUNS_AT_ONCE: usize = 1000;
+const TRAIL_KEPT: Duration = Duration::from_secs(400 * 86_400);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
@@ -53,6 +55,14 @@ pub async fn expire(shared: &Shared) {
 async fn remove_old(shared: &Shared) -> Result<(), Status> {
     let kept = shared.settings.retention.as_micros() as i64;
     shared.store.connect().await?.query("delete from workers where seen_at < now() - 3600000000", []).await?;
+    shared.store.connect().await?.query("delete from sessions where expires_at < now()", []).await?;
+    let oldest = Time::from(chrono::Utc::now()) - shared.settings.retention.max(TRAIL_KEPT);
+    shared
+        .store
+        .connect()
+        .await?
+        .query("delete from audit where name < $1", [format!("{:020}", oldest.0.max(0)).into()])
+        .await?;
     let mut after = 0;
     loop {
         // Runs are in the order of their creation, so this stops at the first page that is too young.

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tideload_common::calendar::Calendar;
 use tideload_common::definition::{Job, JobFile, Schedule};
 
+use crate::summary::Summary;
 use crate::time::Time;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,6 +27,9 @@ pub struct JobState {
     pub next_at: Option<Time>,
     /// Its last run to succeed or fail, failed. Kept only for a job with `notify`.
     pub is_failing: bool,
+    /// As it was read. It is stored apart.
+    #[serde(skip)]
+    pub summary: Summary,
 }
 
 impl JobState {

@@ -3,29 +3,35 @@
 //! A request arrives at `api`, waits in the `sequencer`, and is carried out in a `turn`, which
 //! changes `run`s in memory and writes them to the `store`. The `outbox` then tells the workers.
 
+mod access;
 mod api;
 mod chores;
 mod clock;
 mod definitions;
 mod firing;
 mod job;
+mod metrics;
 mod notification;
 mod outbox;
 mod run;
 mod sequencer;
 mod server;
 mod store;
+mod summary;
 mod time;
+mod tls;
 mod turn;
 mod watermark;
+mod web;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 pub use store::{Store, StoreError};
 use tideload_common::definition::JobFile;
 use tideload_common::queue::Queue;
 use tideload_proto::{Change, Client, ClientError};
+pub use tls::Tls;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -46,7 +52,11 @@ pub enum Error {
 
 #[derive(Clone)]
 pub struct Settings {
+    /// The first admin's. It is not stored.
     pub token: String,
+    pub tls: Option<Tls>,
+    /// How many of one job's runs may be unfinished.
+    pub max_backlog: u32,
     /// How long a silent worker keeps its tasks. A cron time this late still counts as on time.
     pub lease: Duration,
     /// How long a run is kept after it has ended.
@@ -73,6 +83,10 @@ struct Shared {
     clock: clock::Clock,
     chores: chores::Chores,
     watchers: api::Watchers,
+    tokens: access::tokens::Tokens,
+    /// The hash of the code that signs in once.
+    invitation: Mutex<Option<String>>,
+    metrics: metrics::Metrics,
     stopping: CancellationToken,
 }
 
@@ -93,6 +107,9 @@ impl Scheduler {
         let (sequencer, calls) = sequencer::channel();
         let (definitions, shares, outbox, clock, chores, watchers, stopping) = Default::default();
         let shared = Arc::new(Shared {
+            tokens: access::tokens::Tokens::new(&settings.token),
+            invitation: Mutex::default(),
+            metrics: Default::default(),
             settings,
             store,
             queue,
@@ -116,7 +133,8 @@ impl Scheduler {
                     outbox::publish(&own),
                     outbox::replace_lost(&own),
                     chores::tidy(&own),
-                    chores::expire(&own)
+                    chores::expire(&own),
+                    metrics::keep_fresh(&own)
                 );
                 Ok(())
             };
@@ -132,7 +150,7 @@ impl Scheduler {
             tokio::select! {
                 ended = duties => ended,
                 ended = serve => ended,
-                () = sequencer::run(&own, calls) => Ok(()),
+                ended = sequencer::run(&own, calls) => Ok(ended?),
             }
         });
         Self { shared, is_open, work }
@@ -160,6 +178,14 @@ impl Scheduler {
             vec![("this process".to_owned(), server::in_process(&self.shared))],
             &self.shared.settings.token,
         )
+    }
+
+    /// The path of a link that signs in to the console as the first admin, once.
+    pub fn invite(&self) -> String {
+        let code = access::tokens::new_secret().split_off(3);
+        *self.shared.invitation.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(access::tokens::hash(&code));
+        format!("/signin?code={code}")
     }
 
     /// Stores a definition that this process has validated itself.

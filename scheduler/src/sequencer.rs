@@ -126,14 +126,15 @@ impl Sequencer {
     }
 }
 
-pub async fn run(shared: &Shared, mut calls: mpsc::Receiver<Box<dyn Call>>) {
+/// Fails only if a later release has taken the store over.
+pub async fn run(shared: &Shared, mut calls: mpsc::Receiver<Box<dyn Call>>) -> Result<(), StoreError> {
     let (mut waiting, mut held) = (Vec::new(), None);
     loop {
         if waiting.is_empty() {
             // Giving a connection back costs a round trip, so it is kept unless readers need it.
             held.take_if(|_| shared.store.has_one_connection());
             if calls.recv_many(&mut waiting, MOST_PER_TURN).await == 0 {
-                return;
+                return Ok(());
             }
         }
         let count = waiting.iter().position(|call| call.is_solitary()).unwrap_or(waiting.len()).max(1);
@@ -145,6 +146,9 @@ pub async fn run(shared: &Shared, mut calls: mpsc::Receiver<Box<dyn Call>>) {
         {
             tracing::warn!("{}: {error}", shared.store.name);
             db.abandon().await;
+        }
+        if let Err(newer @ StoreError::Newer(_)) = outcome {
+            return Err(newer);
         }
         let outcome = outcome.map_err(Status::from);
         batch.into_iter().for_each(|call| call.answer(outcome.clone()));

@@ -1,50 +1,42 @@
-//! The one port: gRPC behind the token; health, reflection, `/healthz` and `/readyz` open.
+//! The one port. gRPC, `/metrics` and the invoke URL need a token, and the console a session; health and
+//! reflection are open.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use axum::routing::get;
+use axum::{Router, middleware};
 use futures::StreamExt;
 use hyper_util::rt::TokioIo;
-use sha2::{Digest, Sha256};
+
 use tideload_proto::dispatch_server::DispatchServer;
 use tideload_proto::scheduler_server::{self, SchedulerServer};
 use tideload_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
 use tokio::net::TcpListener;
 use tonic::service::Routes;
-use tonic::service::interceptor::InterceptedService;
+
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Endpoint, Server};
-use tonic::{Request, Status};
+
 use tonic_health::ServingStatus;
 
 use crate::api::Api;
-use crate::{Error, Shared};
+use crate::web::Web;
+use crate::{Error, Shared, access};
+
+const MAX_REQUEST_BYTES: usize = 2 * tideload_proto::MAX_INPUT_BYTES;
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(3);
 
-fn services(shared: &Arc<Shared>) -> Routes {
-    // Comparing digests takes the same time however much of a guess is right.
-    let expected = Sha256::digest(&shared.settings.token);
-    let authorize = move |request: Request<()>| {
-        let header =
-            request.metadata().get("authorization").and_then(|value| value.to_str().ok()?.split_once(' '));
-        match header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
-            Some((_, token)) if Sha256::digest(token) == expected => Ok(request),
-            Some(_) => Err(Status::unauthenticated("the scheduler does not know this token")),
-            None => Err(Status::unauthenticated("this call needs a bearer token")),
-        }
-    };
+/// All that needs a token, behind the one check.
+fn guarded(shared: &Arc<Shared>, more: Router) -> Router {
     let api = Api(shared.clone());
-    Routes::new(InterceptedService::new(
-        SchedulerServer::new(api.clone()).max_decoding_message_size(2 * tideload_proto::MAX_INPUT_BYTES),
-        authorize,
-    ))
-    .add_service(InterceptedService::new(
-        DispatchServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES),
-        authorize,
-    ))
+    Routes::new(SchedulerServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(DispatchServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .into_axum_router()
+        .merge(more)
+        .route_layer(middleware::from_fn_with_state(shared.clone(), access::guard))
 }
 
 /// Whether runs can be accepted and handed to workers, or else why not.
@@ -75,7 +67,8 @@ pub async fn listen(shared: Arc<Shared>, listener: TcpListener) -> Result<(), Er
             tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
         builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let grpc = services(&shared)
+    let web = Web::new(shared.clone());
+    let grpc = Routes::from(guarded(&shared, web.api()))
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
@@ -87,7 +80,8 @@ pub async fn listen(shared: Arc<Shared>, listener: TcpListener) -> Result<(), Er
         .into_axum_router()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
-        .fallback(async || StatusCode::NOT_FOUND);
+        .merge(web.console())
+        .fallback(crate::web::not_found);
     let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
     let server = Server::builder()
         .accept_http1(true)
@@ -105,15 +99,23 @@ pub async fn listen(shared: Arc<Shared>, listener: TcpListener) -> Result<(), Er
         // Clients that do not hang up are not waited for.
         tokio::time::sleep(PROBE_PATIENCE).await;
     };
+    let served = async {
+        match shared.settings.tls.clone() {
+            Some(tls) => {
+                server.serve_with_incoming_shutdown(tls.accept(incoming), shared.stopping.cancelled()).await
+            }
+            None => server.serve_with_incoming_shutdown(incoming, shared.stopping.cancelled()).await,
+        }
+    };
     tokio::select! {
-        served = server.serve_with_incoming_shutdown(incoming, shared.stopping.cancelled()) => Ok(served?),
-        () = keep_reporting => Ok(()),
-    }
+    served = served => Ok(served?),
+            () = keep_reporting => Ok(()),
+        }
 }
 
 /// A channel to the same services that needs no port.
 pub fn in_process(shared: &Arc<Shared>) -> Channel {
-    let routes = services(shared);
+    let routes = Routes::from(guarded(shared, Router::new()));
     let connect = move |_| {
         let (client, server) = tokio::io::duplex(64 << 10);
         // A server whose listener ends goes on serving the connections that it has.

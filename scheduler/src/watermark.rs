@@ -28,10 +28,7 @@ impl WatermarkCopy {
         const LONGEST_SCOPE: usize = 500;
         let scope = match self.scope.len() {
             ..=LONGEST_SCOPE => self.scope.clone(),
-            _ => <sha2::Sha256 as sha2::Digest>::digest(&self.scope)
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
+            _ => crate::access::tokens::hash(&self.scope),
         };
         format!("{} {} {scope}", self.job, self.step)
     }

@@ -2,6 +2,7 @@
 
 mod rejects;
 mod settings;
+mod tokens;
 
 use std::path::PathBuf;
 
@@ -9,10 +10,12 @@ use clap::{Args, Parser, Subcommand};
 pub use rejects::{Rejects, Whose};
 pub use settings::{Access, Broker, DEFAULT_SLOTS, Remote, Scheduling, Working};
 use tideload_common::definition::DEFAULT_POOL;
+pub use tokens::Tokens;
 
 /// Recurring data loads that neither skip nor double a row.
 #[derive(Parser)]
 #[command(
+    name = "tideload",
     version,
     after_help = "Exit status: 0 done, 1 the run or request failed, 2 a wrong call or an invalid definition."
 )]
@@ -20,6 +23,9 @@ pub struct Cli {
     /// Print the API's own messages, as JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// How to write the log
+    #[arg(long, env = "TIDELOAD_LOG_FORMAT", global = true, default_value = "text", value_name = "FORMAT", value_parser = ["text", "json"])]
+    pub log_format: String,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -81,7 +87,7 @@ pub enum Command {
         #[arg(long, default_value_t = 5, value_name = "N")]
         count: usize,
     },
-    /// Be a scheduler and a worker on one machine, with SQLite as the store
+    /// Be a scheduler, a worker and the console on one machine, with SQLite as the store
     Serve {
         /// A job file to apply at the start
         file: Option<PathBuf>,
@@ -99,7 +105,7 @@ pub enum Command {
         database_url: String,
         #[command(flatten)]
         broker: Broker,
-        /// The token that workers and clients must show
+        /// The first admin's token
         #[arg(long, env = "TIDELOAD_TOKEN", hide_env_values = true)]
         token: String,
         #[command(flatten)]
@@ -114,6 +120,9 @@ pub enum Command {
         /// Take the tasks of the jobs that name this pool
         #[arg(long, env = "TIDELOAD_POOL", default_value = DEFAULT_POOL, value_name = "NAME")]
         pool: String,
+        /// Where to answer /metrics and /healthz, with no token [default: nowhere]
+        #[arg(long, env = "TIDELOAD_METRICS_LISTEN", value_name = "ADDRESS", value_parser = settings::address)]
+        metrics_listen: Option<std::net::SocketAddr>,
         #[command(flatten)]
         working: Working,
     },
@@ -211,11 +220,41 @@ pub enum Command {
         #[command(flatten)]
         remote: Remote,
     },
+    /// Create, list and revoke tokens
+    Tokens {
+        #[command(subcommand)]
+        command: Option<Tokens>,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// Show who changed what, newest first
+    Audit {
+        #[arg(long, default_value_t = 50, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
+        limit: u32,
+        /// Go on where an earlier list ended
+        #[arg(long, value_name = "TOKEN")]
+        page_token: Option<String>,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// Print the script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the JSON Schema of a job file, for editors
+    Schema,
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
 }
 
 impl Command {
-    pub fn is_service(&self) -> bool {
-        matches!(self, Self::Serve { .. } | Self::Scheduler { .. } | Self::Worker { .. })
+    /// `None` unless it runs until it is told to stop.
+    pub fn role(&self) -> Option<&'static str> {
+        match self {
+            Self::Serve { .. } => Some("serve"),
+            Self::Scheduler { .. } => Some("scheduler"),
+            Self::Worker { .. } => Some("worker"),
+            _ => None,
+        }
     }
 }
 

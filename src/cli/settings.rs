@@ -29,6 +29,12 @@ pub struct Remote {
         help_heading = "Access"
     )]
     pub server: String,
+    /// The certificate, in PEM, that the scheduler's is signed with [default: the system's]
+    #[arg(long, env = "TIDELOAD_TLS_CA", value_name = "FILE", global = true, help_heading = "Access")]
+    pub tls_ca: Option<PathBuf>,
+    /// Send the token beyond loopback although it travels unencrypted
+    #[arg(long, env = "TIDELOAD_PLAINTEXT", global = true, help_heading = "Access")]
+    pub plaintext: bool,
     #[command(flatten)]
     pub access: Access,
 }
@@ -47,6 +53,12 @@ pub struct Scheduling {
     /// The one port for gRPC and HTTP
     #[arg(long, env = "TIDELOAD_LISTEN", default_value = "127.0.0.1:7433", value_name = "ADDRESS", value_parser = address)]
     pub listen: SocketAddr,
+    /// Its certificate and the chain, in PEM
+    #[arg(long, env = "TIDELOAD_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, env = "TIDELOAD_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
     /// Listen beyond loopback although the token travels unencrypted
     #[arg(long, env = "TIDELOAD_PLAINTEXT")]
     pub plaintext: bool,
@@ -56,6 +68,9 @@ pub struct Scheduling {
     /// How long a run and its log are kept after it has ended
     #[arg(long, env = "TIDELOAD_RETENTION", default_value = "30d", value_name = "DURATION", value_parser = at_least_a_second)]
     pub retention: Duration,
+    /// How many of one job's runs may be unfinished
+    #[arg(long, env = "TIDELOAD_MAX_BACKLOG", default_value_t = 250_000, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_backlog: u32,
 }
 
 #[derive(Args)]
@@ -71,14 +86,14 @@ pub struct Working {
 
 pub const DEFAULT_SLOTS: u16 = 8;
 
-fn address(text: &str) -> Result<SocketAddr, &'static str> {
+pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
     std::net::ToSocketAddrs::to_socket_addrs(text)
         .ok()
         .and_then(|mut all| all.next())
         .ok_or("write HOST:PORT")
 }
 
-fn at_least_a_second(text: &str) -> Result<Duration, &'static str> {
+pub fn at_least_a_second(text: &str) -> Result<Duration, &'static str> {
     let range = Duration::from_secs(1)..Duration::from_secs(100 * 366 * 86_400);
     humantime::parse_duration(text)
         .ok()

@@ -15,8 +15,12 @@ use crate::output::{Output, table, when};
 
 pub async fn apply(client: &Client, path: &Path, prune: bool, dry_run: bool, output: Output) -> Result {
     let (text, folder) = file::read(path)?;
-    // The scheduler checks it too, but a password should not even be sent.
-    JobFile::parse(&text, path, &folder, Passwords::Refused)?;
+    // The scheduler checks it, beside what it has stored. But a secret should not even be sent.
+    if let Err(invalid) = JobFile::parse(&text, path, &folder, Passwords::Refused)
+        && invalid.problems.iter().any(|(problem, _)| problem.is_secret() || problem.path.is_empty())
+    {
+        return Err(invalid.into());
+    }
     let request = ApplyRequest {
         text,
         file_name: path.display().to_string(),
@@ -31,7 +35,7 @@ pub async fn apply(client: &Client, path: &Path, prune: bool, dry_run: bool, out
 }
 
 pub fn describe(change: &Change, dry_run: bool) -> String {
-    let action = change.action().as_str_name().trim_start_matches("CHANGE_ACTION_").to_lowercase();
+    let action = change.action().in_words();
     let would = if dry_run && change.action() != ChangeAction::Unchanged { "would be " } else { "" };
     let version = if change.version > 0 && change.action() != ChangeAction::Deleted {
         format!(" (version {})", change.version)

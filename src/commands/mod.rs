@@ -1,9 +1,11 @@
 //! From a parsed command line to the code that carries it out.
 
+mod access;
 mod discover;
 mod file;
 mod jobs;
 mod load;
+mod manual;
 mod preview;
 mod rejects;
 mod remote;
@@ -13,7 +15,7 @@ mod status;
 
 use tideload_common::definition::Passwords;
 
-use crate::cli::{Cli, Command, Connections, Jobs, Runs, Watermarks};
+use crate::cli::{Cli, Command, Connections, Jobs, Runs, Tokens, Watermarks};
 use crate::failure::Result;
 use crate::local::Local;
 use crate::output::Output;
@@ -52,8 +54,8 @@ pub async fn run(cli: Cli) -> Result {
         Command::Scheduler { database_url, broker, token, scheduling } => {
             roles::scheduler(&database_url, &broker, token, &scheduling).await
         }
-        Command::Worker { remote, broker, pool, working } => {
-            roles::worker(remote.client()?, &broker, pool, &working).await
+        Command::Worker { remote, broker, pool, metrics_listen, working } => {
+            roles::worker(&remote, &broker, pool, metrics_listen, &working).await
         }
         Command::Apply { file, prune, dry_run, remote } => {
             jobs::apply(&remote.client()?, &file, prune, dry_run, output).await
@@ -98,6 +100,19 @@ pub async fn run(cli: Cli) -> Result {
             status::connections(&remote.client()?, command.unwrap_or(Connections::List), output).await
         }
         Command::Workers { remote } => status::workers(&remote.client()?, output).await,
+        Command::Tokens { command, remote } => {
+            access::tokens(&remote.client()?, command.unwrap_or(Tokens::List), output).await
+        }
+        Command::Audit { limit, page_token, remote } => {
+            let request = tideload_proto::ListAuditRequest {
+                page_size: limit,
+                page_token: page_token.unwrap_or_default(),
+            };
+            access::audit(&remote.client()?, request, output).await
+        }
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Schema => manual::schema(),
+        Command::Man { folder } => manual::man_pages(&folder),
         Command::Locks { remote } => status::locks(&remote.client()?, output).await,
     }
 }

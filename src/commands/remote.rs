@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tideload_proto::Client;
+use tideload_proto::{Client, Security};
 
 use crate::cli::{Access, Remote};
 use crate::failure::{Failure, Result};
@@ -53,7 +53,15 @@ impl Remote {
             let file = self.access.token_file();
             Failure::failed(format!("there is no token\n  help: set TIDELOAD_TOKEN, or start this where `tideload serve` has written {}", file.display()))
         })?;
-        Client::new(&self.server, &token).map_err(Failure::wrong_call)
+        let read = |path: &PathBuf| {
+            std::fs::read(path)
+                .map_err(|error| Failure::wrong_call(format!("cannot read {}: {error}", path.display())))
+        };
+        let security = Security {
+            authority: self.tls_ca.as_ref().map(read).transpose()?,
+            allows_plaintext: self.plaintext,
+        };
+        Client::new(&self.server, &token, &security).map_err(Failure::wrong_call)
     }
 
     /// A call that is repeated at a second scheduler must not make a second run.

@@ -1,20 +1,23 @@
 //! The commands that run until they are told to stop: `serve`, `scheduler` and `worker`.
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::routing::get;
 use tideload_common::definition::{DEFAULT_POOL, Passwords};
 use tideload_common::queue::{MemoryQueue, Queue, RabbitQueue};
+use tideload_common::{location, telemetry};
 use tideload_proto::Client;
-use tideload_scheduler::{Scheduler, Store};
+use tideload_scheduler::{Scheduler, Store, Tls};
 use tideload_worker::Shutdown;
 use tokio::net::TcpListener;
 
 use super::{file, jobs};
-use crate::cli::{Access, Broker, Scheduling, Working};
+use crate::cli::{Access, Broker, Remote, Scheduling, Working};
 use crate::failure::{Failure, Result};
 use crate::signals::Signals;
 
@@ -29,7 +32,11 @@ pub async fn serve(
     let token = prepare_data_dir(access).map_err(|error| {
         Failure::failed(format!("cannot write to {}: {error}", access.data_dir.display()))
     })?;
-    let queue = Arc::new(MemoryQueue::default());
+    location::protect(
+        [access.data_dir.clone()].into_iter().chain(scheduling.tls_key.clone()),
+        Some(token.clone()),
+    );
+    let (queue, url) = (Arc::new(MemoryQueue::default()), listener.2.replace("0.0.0.0", "127.0.0.1"));
     let mut scheduler = start(
         scheduling,
         token,
@@ -45,6 +52,11 @@ pub async fn serve(
             .iter()
             .for_each(|change| tracing::info!("{}", jobs::describe(change, false)));
     }
+    // Not in the log, which may be sent elsewhere.
+    crate::output::print(format!(
+        "Open the console with this link, which works once: {url}{}",
+        scheduler.invite()
+    ));
     let client = scheduler.client().map_err(Failure::wrong_call)?;
     tokio::select! {
         worked = work(client, queue, DEFAULT_POOL.to_owned(), working) => worked?,
@@ -71,26 +83,57 @@ pub async fn scheduler(
     }
 }
 
-pub async fn worker(client: Client, broker: &Broker, pool: String, working: &Working) -> Result {
-    work(client, rabbit(broker)?, pool, working).await
+pub async fn worker(
+    remote: &Remote,
+    broker: &Broker,
+    pool: String,
+    metrics: Option<SocketAddr>,
+    working: &Working,
+) -> Result {
+    let (client, queue) = (remote.client()?, rabbit(broker)?);
+    location::protect([remote.access.data_dir.clone()], remote.access.find_token());
+    if let Some(address) = metrics {
+        let routes = axum::Router::new().route("/healthz", get("ok\n")).route(
+            "/metrics",
+            get(async || ([("content-type", telemetry::METRICS_TYPE)], telemetry::metrics())),
+        );
+        tokio::spawn(axum::serve(bind(address).await?, routes).into_future());
+    }
+    work(client, queue, pool, working).await
 }
 
 fn rabbit(broker: &Broker) -> Result<Arc<dyn Queue>> {
     Ok(Arc::new(RabbitQueue::new(&broker.amqp_url).map_err(Failure::wrong_call)?))
 }
 
-async fn listen(scheduling: &Scheduling) -> Result<TcpListener> {
-    let address = scheduling.listen;
-    if !address.ip().is_loopback() && !scheduling.plaintext {
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address)
+        .await
+        .map_err(|error| Failure::failed(format!("cannot listen on {address}: {error}")))
+}
+
+/// The port, its TLS, and its URL.
+type Port = (TcpListener, Option<Tls>, String);
+
+async fn listen(scheduling: &Scheduling) -> Result<Port> {
+    let (address, files) = (scheduling.listen, scheduling.tls_cert.as_ref().zip(scheduling.tls_key.as_ref()));
+    let tls = files
+        .map(|(certificate, key)| Tls::read(certificate, key))
+        .transpose()
+        .map_err(Failure::wrong_call)?;
+    if !address.ip().is_loopback() && tls.is_none() && !scheduling.plaintext {
         return Err(Failure::wrong_call(format!(
-            "on {address} the token would cross the network unencrypted\n  help: set TIDELOAD_PLAINTEXT=true if the network is private or encrypts by itself"
+            "on {address} the token would cross the network unencrypted\n  help: set TIDELOAD_TLS_CERT and TIDELOAD_TLS_KEY, or TIDELOAD_PLAINTEXT=true if the network is private or encrypts by itself"
         )));
     }
-    let listener = TcpListener::bind(address)
-        .await
-        .map_err(|error| Failure::failed(format!("cannot listen on {address}: {error}")))?;
-    tracing::info!("listening on http://{}", listener.local_addr().unwrap_or(address));
-    Ok(listener)
+    let listener = bind(address).await?;
+    let url = format!(
+        "{}://{}",
+        if tls.is_some() { "https" } else { "http" },
+        listener.local_addr().unwrap_or(address)
+    );
+    tracing::info!("listening on {url}");
+    Ok((listener, tls, url))
 }
 
 fn start(
@@ -98,14 +141,11 @@ fn start(
     token: String,
     store: Store,
     queue: Arc<dyn Queue>,
-    listener: TcpListener,
+    (listener, tls, _): Port,
 ) -> Scheduler {
-    let settings = tideload_scheduler::Settings {
-        token,
-        lease: scheduling.lease,
-        retention: scheduling.retention,
-        is_transient: false,
-    };
+    let &Scheduling { lease, retention, max_backlog, .. } = scheduling;
+    let settings =
+        tideload_scheduler::Settings { token, tls, max_backlog, lease, retention, is_transient: false };
     Scheduler::start(settings, store, queue, Some(listener))
 }
 

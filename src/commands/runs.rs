@@ -78,7 +78,7 @@ async fn list(client: &Client, list: RunsList, output: Output) -> Result {
         [
             run.id.to_string(),
             run.job.clone(),
-            trigger(run),
+            run.trigger().in_words(),
             when(run.scheduled_at),
             span(run.started_at, run.finished_at),
             run.state().in_words(),
@@ -114,16 +114,13 @@ async fn cancel_all(client: &Client, job: String, output: Output) -> Result {
     Ok(())
 }
 
-fn trigger(run: &Run) -> String {
-    run.trigger().as_str_name().trim_start_matches("TRIGGER_").to_lowercase()
-}
-
 fn describe(run: &Run) -> String {
     let mut params: Vec<_> = run.params.iter().map(|(name, value)| format!("{name}={value}")).collect();
     params.sort();
     let facts = [
         ("version", run.job_version.to_string()),
-        ("scheduled", format!("{}, by {}", when(run.scheduled_at), trigger(run))),
+        ("scheduled", format!("{}, by {}", when(run.scheduled_at), run.trigger().in_words())),
+        ("token", run.by.clone()),
         ("started", when(run.started_at)),
         ("ended", when(run.finished_at)),
         ("parameters", params.join(", ")),

@@ -78,8 +78,12 @@ fn the_scheduler_checks_requests_itself_and_a_bad_one_spoils_no_other() {
     let cluster = Cluster::start(Store::Postgres);
     cluster.apply("jobs: { j: { concurrency_id: '{{params.id}}', steps: { s: { sleep: 0s } } } }");
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let client =
-            &Client::new(cluster.setting("TIDELOAD_SERVER"), cluster.setting("TIDELOAD_TOKEN")).unwrap();
+        let client = &Client::new(
+            cluster.setting("TIDELOAD_SERVER"),
+            cluster.setting("TIDELOAD_TOKEN"),
+            &Default::default(),
+        )
+        .unwrap();
         let request = &ApplyRequest {
             text: "jobs: { a: { steps: { s: { sleep: 1s } } }, b: {} }".to_owned(),
             ..ApplyRequest::default()
@@ -150,6 +154,8 @@ fn the_python_example_submits_a_run_and_follows_it() {
         "-Iproto",
         &messages,
         &services,
+        "proto/tideload/v1/access.proto",
+        "proto/tideload/v1/overview.proto",
         "proto/tideload/v1/run.proto",
         "proto/tideload/v1/scheduler.proto",
     ])

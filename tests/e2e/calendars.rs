@@ -103,7 +103,11 @@ fn catch_up_decides_after_three_hours_down(store: Store) {
         )
     };
     cluster.apply(&format!("jobs: {{ {}, {}, {} }}", job("latest"), job("all"), job("none")));
-    let next = cluster.call("jobs list --json").json();
+    let next_times = |cluster: &Cluster| {
+        let jobs = cluster.call("jobs list --json").json();
+        [0, 1, 2].map(|job| jobs["jobs"][job]["nextRunAt"].as_str().unwrap().to_owned())
+    };
+    let next = next_times(&cluster);
     let _worker = cluster.worker();
     come_back_after(&mut cluster, 3);
     until("all have run", || cluster.runs("--state succeeded").len() == 4);
@@ -116,7 +120,7 @@ fn catch_up_decides_after_three_hours_down(store: Store) {
     assert_eq!(history("all"), ["2 succeeded", "1 succeeded", "0 succeeded"]);
     assert_eq!(history("none"), ["2 skipped"]);
     cluster.call("runs list --job none").says(&["no scheduler was running from"]);
-    assert_eq!(cluster.call("jobs list --json").json(), next);
+    assert_eq!(next_times(&cluster), next);
 }
 
 fn overlap_queues_skips_or_cancels(store: Store) {

@@ -1,10 +1,12 @@
 //! End-to-end tests: the real binary, against servers that the tests start.
 
+mod access;
 mod api;
 mod buckets;
 mod calendars;
 mod concurrency;
 mod conformance;
+mod console;
 mod csv;
 mod datasets;
 mod definitions;
@@ -15,6 +17,7 @@ mod files;
 mod flows;
 mod formats;
 mod http;
+mod invoke;
 mod large;
 mod lookups;
 mod mapping;
@@ -28,11 +31,14 @@ mod preview;
 mod records;
 mod rejects;
 mod scheduler;
+mod secrets;
 mod serve;
 mod structure;
 mod support;
 mod tables;
+mod telemetry;
 mod types;
+mod upgrades;
 mod watermarks;
 mod windows;
 mod writing;

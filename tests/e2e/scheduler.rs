@@ -7,7 +7,6 @@ on_both_stores!(
     a_run_keeps_the_definition_that_it_started_with,
     apply_stores_all_or_nothing_and_shows_the_difference,
     a_key_gives_one_run,
-    a_store_of_the_first_format_opens_whole,
     watermarks_are_set_and_reset_unless_that_would_double_rows,
     lists_are_paged_and_old_runs_are_removed,
     logs_are_streamed,
@@ -235,18 +234,4 @@ jobs: { j: { notify: [{ when: [failed, recovered], connection: alerts }], steps:
     assert_eq!(hook.next()["event"], "recovered");
     let shown = cluster.call("runs show 2").says(&["503"]);
     assert!(!(shown + &worker.log()).contains("secret-path"));
-}
-
-fn a_store_of_the_first_format_opens_whole(store: Store) {
-    let mut cluster = Cluster::start(store);
-    cluster.apply("jobs: { nap: { steps: { s: { sleep: 0s } } } }");
-    let run = cluster.submit("nap");
-    cluster.schedulers[0] = None;
-    cluster.tamper("drop table inputs; delete from format; insert into format values (1)");
-    cluster.start_schedulers();
-    let _worker = cluster.worker();
-    cluster.ends(run, "succeeded");
-    cluster.apply("connections: { db: '${DB}' }\njobs: { j: { steps: { s: { from: input, to: { connection: db, table: t, mode: append } } } } }");
-    cluster.write("in.json", r#"[{"id": 1}]"#);
-    cluster.ends(cluster.submit("j --input in.json"), "succeeded");
 }

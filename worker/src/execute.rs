@@ -2,13 +2,16 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use tideload_common::task::TaskSpec;
+use tideload_common::telemetry;
 use tideload_engine::{Attempt, Error, ErrorKind, Outcome};
 use tideload_proto::{Assignment, RunId};
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+use tracing::field::Empty;
 
 use crate::{Worker, report};
 
@@ -24,15 +27,30 @@ pub fn start(worker: &Arc<Worker>, assignment: Assignment) {
     let stop = worker.shutdown.hand_back.child_token();
     worker.leases.hold(lease.clone(), attempt.clone(), stop.clone());
     let own = worker.clone();
+    let (run, job, step) = (lease.task.unwrap_or_default().run, &assignment.job, &assignment.step);
+    let span = tracing::info_span!(
+        "task",
+        run,
+        job,
+        step,
+        attempt = lease.attempt,
+        otel.kind = "consumer",
+        otel.status_code = Empty
+    );
+    let (span, start) = (telemetry::continue_trace(span, &assignment.traceparent), Instant::now());
     worker.tasks.spawn(async move {
-        let spec = spec(&own, &assignment, lease.task.unwrap_or_default().run).await;
+        let spec = spec(&own, &assignment, run).await;
         let result = match &spec {
-            Ok(spec) => execute(&own, spec, assignment.settle, &attempt, &stop).await,
+            Ok(spec) => {
+                execute(&own, spec, assignment.settle, &attempt, &stop).instrument(span.clone()).await
+            }
             Err(error) => Err(error.clone()),
         };
-        drop(slot);
+        span.record("otel.status_code", if result.is_ok() { "ok" } else { "error" });
+        drop((slot, span));
         let report = report::of(lease.clone(), result, &attempt);
-        let (run, job, step) = (lease.task.unwrap_or_default().run, assignment.job, assignment.step);
+        own.metrics.count(&report, start.elapsed());
+        let (job, step) = (assignment.job, assignment.step);
         match (&report.outcome, &report.error) {
             (Some(outcome), _) => tracing::info!(run, job, step, "{}", outcome.summary()),
             (None, Some(error)) => {

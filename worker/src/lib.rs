@@ -4,6 +4,7 @@
 mod execute;
 mod intake;
 mod leases;
+mod metrics;
 mod report;
 
 use std::sync::Arc;
@@ -49,6 +50,7 @@ struct Worker {
     engine: Engine,
     slots: Arc<Semaphore>,
     leases: Leases,
+    metrics: metrics::Metrics,
     reporter: Reporter,
     tasks: TaskTracker,
 }
@@ -70,7 +72,18 @@ pub async fn run(
     let slots = Arc::new(Semaphore::new(settings.slots.into()));
     let (reporter, reports) = Reporter::new();
     let (engine, leases, tasks) = Default::default();
-    let worker = Arc::new(Worker { id, settings, shutdown, client, engine, slots, leases, reporter, tasks });
+    let worker = Arc::new(Worker {
+        id,
+        settings,
+        shutdown,
+        client,
+        engine,
+        metrics: metrics::Metrics::new(&slots),
+        slots,
+        leases,
+        reporter,
+        tasks,
+    });
     let work = async {
         let working = async {
             intake::run(&worker, &*queue).await?;

@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::forms::{self, is_default};
+use super::schema::OneOrMany;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Destination {
     pub connection: String,
@@ -25,6 +27,7 @@ pub struct Destination {
     #[serde(default, skip_serializing_if = "is_default")]
     pub mode: Option<Mode>,
     #[serde(default, deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub key: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub latest_by: Option<String>,
@@ -39,6 +42,7 @@ pub struct Destination {
     #[serde(default, skip_serializing_if = "is_default")]
     pub schema_changes: SchemaChanges,
     #[serde(default, deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub distributed_by: Vec<String>,
 
     #[serde(default, skip_serializing_if = "is_default")]
@@ -114,7 +118,7 @@ impl Destination {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     #[default]
@@ -131,7 +135,7 @@ impl fmt::Display for Mode {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
     Bulk,
@@ -141,7 +145,7 @@ pub enum Method {
 }
 
 /// What a load does when the source's columns are not the target's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SchemaChanges {
     #[default]
@@ -150,7 +154,7 @@ pub enum SchemaChanges {
     Ignore,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
     Csv,
@@ -160,7 +164,7 @@ pub enum Format {
     Xlsx,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Compression {
     None,

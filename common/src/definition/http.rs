@@ -1,11 +1,12 @@
 //! An HTTP API: how to sign in, and how to get from one page to the next.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::forms::is_default;
 
 /// Exactly one of these. Their values may hold placeholders.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Auth {
     #[serde(skip_serializing_if = "is_default")]
@@ -18,7 +19,7 @@ pub struct Auth {
     pub oauth2: Option<OAuth>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Basic {
     pub user: String,
@@ -27,7 +28,7 @@ pub struct Basic {
 }
 
 /// Sent in a `header`, or as a `param` of the query.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ApiKey {
     #[serde(default, skip_serializing_if = "is_default")]
@@ -37,7 +38,7 @@ pub struct ApiKey {
     pub value: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct OAuth {
     pub token_url: String,
@@ -69,7 +70,7 @@ impl Auth {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum HttpMethod {
     #[default]
@@ -80,7 +81,7 @@ pub enum HttpMethod {
 }
 
 /// Exactly one of `cursor`, `link`, `next_url`, `offset` and `page`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Paginate {
     /// Where a reply has the token that `param` takes.

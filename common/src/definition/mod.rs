@@ -6,6 +6,7 @@ mod http;
 mod parse;
 mod problem;
 mod rows;
+mod schema;
 mod source;
 mod step;
 mod structure;
@@ -23,6 +24,8 @@ use indexmap::IndexMap;
 pub use parse::{MAX_FILE_BYTES, Passwords, parse_value, to_yaml};
 pub use problem::{Invalid, Problem};
 pub use rows::{Check, Lookup, MaxRejects, Mock, OnBadRow};
+pub use schema::schema;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use source::{Incremental, LookBack, Source};
 pub use step::{Action, Step};
@@ -31,18 +34,23 @@ pub use tables::{Override, TablePair, selects};
 pub use validate::is_name;
 
 use self::forms::{Short, is_default};
+use self::schema::{OneOrMany, OrShort};
 use crate::calendar::Calendar;
 use crate::location::Location;
 use crate::template;
 
 pub const DEFAULT_POOL: &str = "default";
 
+/// Starts the name of the job that runs a standalone import on records that are sent.
+pub const INVOKED: &str = "import:";
+
 pub type Params = BTreeMap<String, String>;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct JobFile {
     #[serde(default, deserialize_with = "forms::map_of_short", skip_serializing_if = "IndexMap::is_empty")]
+    #[schemars(with = "IndexMap<String, OrShort<Connection>>")]
     pub connections: IndexMap<String, Connection>,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub imports: IndexMap<String, Step>,
@@ -50,7 +58,7 @@ pub struct JobFile {
     pub jobs: IndexMap<String, Job>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Connection {
     pub url: String,
@@ -72,6 +80,7 @@ pub struct Connection {
     pub rate_limit: Option<f64>,
     /// For each request.
     #[serde(default, with = "forms::duration", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub timeout: Option<Duration>,
     /// Of a store that is not the cloud's own.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -84,7 +93,7 @@ pub struct Connection {
 }
 
 /// Where a bucket's come from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Credentials {
     #[default]
@@ -126,12 +135,13 @@ impl Connection {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Job {
     #[serde(skip_serializing_if = "is_default")]
     pub description: Option<String>,
     #[serde(deserialize_with = "forms::optional_short", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<OrShort<Schedule>>")]
     pub schedule: Option<Schedule>,
     #[serde(skip_serializing_if = "is_default")]
     pub params: Params,
@@ -142,13 +152,18 @@ pub struct Job {
     #[serde(skip_serializing_if = "is_default")]
     pub retries: Option<u32>,
     #[serde(with = "forms::duration", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub timeout: Option<Duration>,
     #[serde(skip_serializing_if = "is_default")]
     pub pool: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub notify: Vec<Notify>,
-    /// Made by `tideload load`: it may leave `mode` open, and its watermark is not tied to its name.
+    /// If there are any, the only ones that it may use.
     #[serde(skip_serializing_if = "is_default")]
+    pub connections: Vec<String>,
+    /// Made by `tideload load`, or for an import: it may leave `mode` open, and its watermark is not tied to its name.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(skip)]
     pub ad_hoc: bool,
     pub steps: IndexMap<String, Step>,
 }
@@ -167,7 +182,7 @@ impl Job {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Schedule {
     pub cron: String,
@@ -206,7 +221,7 @@ pub fn timezone(name: &str) -> Result<Tz, String> {
 }
 
 /// What a cron time does while the run of an earlier one has not ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Overlap {
     #[default]
@@ -216,7 +231,7 @@ pub enum Overlap {
 }
 
 /// Which of the cron times that passed while no scheduler ran still fire.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum CatchUp {
     #[default]
@@ -225,15 +240,16 @@ pub enum CatchUp {
     None,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Notify {
     #[serde(deserialize_with = "forms::one_or_many")]
+    #[schemars(with = "OneOrMany<Event>")]
     pub when: Vec<Event>,
     pub connection: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     Succeeded,
@@ -252,9 +268,59 @@ impl JobFile {
                 after: step.after.clone(),
                 after_failure: step.after_failure.clone(),
                 mock: step.mock.clone().or(import.mock.clone()),
+                from: if step.takes_input() {
+                    import.from.as_ref().map(Source::as_input)
+                } else {
+                    import.from.clone()
+                },
                 ..import.clone()
             },
             None => step.clone(),
+        }
+    }
+
+    /// For each import of one table, a job whose input stands in for the import's `from`.
+    pub fn invoked_jobs(&self) -> Vec<(String, Job)> {
+        let job = |name: &String| {
+            let step =
+                Step { uses: Some(name.clone()), from: Some(Source::short("input")), ..Step::default() };
+            (
+                format!("{INVOKED}{name}"),
+                Job { ad_hoc: true, steps: [(name.clone(), step)].into(), ..Job::default() },
+            )
+        };
+        self.imports.iter().filter(|(_, import)| !import.has_tables()).map(|(name, _)| job(name)).collect()
+    }
+
+    /// As it may be shown: a webhook's path is its secret.
+    pub fn without_secrets(mut self) -> Self {
+        for notify in self.jobs.values().flat_map(|job| &job.notify) {
+            if let Some(webhook) =
+                self.connections.get_mut(&notify.connection).filter(|webhook| !webhook.url.contains("${"))
+            {
+                webhook.url = format!("{}/...", crate::location::redact(&webhook.url));
+            }
+        }
+        self
+    }
+
+    /// Adds the imports and connections of `stored` that it names and lacks.
+    fn borrow(&mut self, stored: &Self) {
+        for name in
+            self.jobs.values().flat_map(|job| job.steps.values()).filter_map(|step| step.uses.as_ref())
+        {
+            if let Some(import) = stored.imports.get(name).filter(|_| !self.imports.contains_key(name)) {
+                self.imports.insert(name.clone(), import.clone());
+            }
+        }
+        let steps = self.jobs.values().flat_map(|job| job.steps.values()).chain(self.imports.values());
+        let others = self
+            .jobs
+            .values()
+            .flat_map(|job| job.notify.iter().map(|notify| &notify.connection).chain(&job.connections));
+        let names = steps.flat_map(Step::connections).chain(others.map(String::as_str));
+        for (name, connection) in stored.connections_for::<Vec<_>>(names) {
+            self.connections.entry(name).or_insert(connection);
         }
     }
 

@@ -23,16 +23,29 @@ pub enum Passwords {
 impl JobFile {
     /// Reads and validates the text of the job file at `path`.
     pub fn parse(text: &str, path: &Path, folder: &Path, passwords: Passwords) -> Result<Self, Invalid> {
+        Self::parse_beside(&Self::default(), text, path, folder, passwords)
+    }
+
+    /// The same for a file that may use the imports and connections of `stored`.
+    pub fn parse_beside(
+        stored: &Self,
+        text: &str,
+        path: &Path,
+        folder: &Path,
+        passwords: Passwords,
+    ) -> Result<Self, Invalid> {
         let text = text.trim_start_matches('\u{feff}');
         let invalid = |problems| Invalid::new(&path.display().to_string(), text, problems);
         let mut file: Self = parse_value(text).map_err(|problem| invalid(vec![problem]))?;
+        let own = file.connections.len();
+        file.borrow(stored);
         let mut problems = validate::problems(&file, passwords);
         for name in file.jobs.iter().filter(|(_, job)| job.ad_hoc).map(|(name, _)| name) {
             let path = ["jobs", name, "ad_hoc"].map(str::to_owned).to_vec();
             problems.push(Problem { message: "unknown key `ad_hoc`".to_owned(), path, ..Problem::default() });
         }
         if problems.is_empty() {
-            file.connections.values_mut().for_each(|connection| connection.anchor(folder));
+            file.connections.values_mut().take(own).for_each(|connection| connection.anchor(folder));
             return Ok(file);
         }
         let outline = parse_value::<Outline>(text).unwrap_or_default();

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+pub(super) const WOULD_STORE: &str = "which the scheduler would store";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Problem {
     pub message: String,
@@ -18,6 +20,13 @@ pub struct Invalid {
     pub file: String,
     /// Each problem, and the text of its line.
     pub problems: Vec<(Problem, Option<String>)>,
+}
+
+impl Problem {
+    /// It is about a secret that is spelt out.
+    pub fn is_secret(&self) -> bool {
+        self.message.ends_with(WOULD_STORE)
+    }
 }
 
 impl Invalid {

@@ -1,12 +1,14 @@
 //! What a step does to its rows on the way: lookups, checks, and the fate of a bad one.
 
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use super::forms::{self, Short, is_default};
+use super::schema::{OneOrMany, OrShort};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Lookup {
     /// By default the destination's.
@@ -19,6 +21,7 @@ pub struct Lookup {
     #[serde(skip_serializing_if = "is_default")]
     pub values: Option<IndexMap<String, Option<String>>>,
     #[serde(rename = "match", deserialize_with = "forms::short")]
+    #[schemars(with = "OrShort<Matches>")]
     pub matches: Matches,
     #[serde(skip_serializing_if = "is_default")]
     pub value: Option<String>,
@@ -32,7 +35,7 @@ fn given<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<Str
 }
 
 /// From each column of the lookup to the row's column or expression that must equal it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Matches(pub IndexMap<String, String>);
 
@@ -44,7 +47,7 @@ impl Short for Matches {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OnBadRow {
     #[default]
@@ -52,8 +55,9 @@ pub enum OnBadRow {
     Reject,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(with = "String")]
 pub enum MaxRejects {
     Count(u64),
     Percent(f64),
@@ -92,13 +96,15 @@ impl From<MaxRejects> for String {
 }
 
 /// What must hold for a load to commit. Columns have their names in the target.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Check {
     #[serde(deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub not_null: Vec<String>,
     /// Together, in the whole target.
     #[serde(deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub unique: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub accepted_values: IndexMap<String, Vec<String>>,
@@ -112,7 +118,7 @@ pub struct Check {
 }
 
 /// What `preview` takes in place of live systems.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Mock {
     /// The source's records.

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::forms::{self, Short, is_default};
+use super::schema::{OneOrMany, OrShort};
 use super::{Format, HttpMethod, Paginate};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Source {
     #[serde(default, skip_serializing_if = "is_default")]
@@ -20,6 +22,7 @@ pub struct Source {
     pub table: Option<String>,
     /// Patterns, and exclusions that start with `!`.
     #[serde(default, deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub tables: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub query: Option<String>,
@@ -30,6 +33,7 @@ pub struct Source {
     #[serde(default, rename = "where", skip_serializing_if = "is_default")]
     pub filter: Option<String>,
     #[serde(default, deserialize_with = "forms::optional_short", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<OrShort<Incremental>>")]
     pub incremental: Option<Incremental>,
 
     #[serde(default, skip_serializing_if = "is_default")]
@@ -60,6 +64,7 @@ pub struct Source {
     #[serde(default, skip_serializing_if = "is_default")]
     pub date_format: Option<String>,
     #[serde(default, deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub null_values: Vec<String>,
 
     /// What follows an API's URL.
@@ -77,6 +82,7 @@ pub struct Source {
     #[serde(default, skip_serializing_if = "is_default")]
     pub records: Option<String>,
     #[serde(default, deserialize_with = "forms::optional_short", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<OrShort<Paginate>>")]
     pub paginate: Option<Paginate>,
 
     /// Each JSON record is wanted as it came.
@@ -96,6 +102,14 @@ impl Short for Source {
 }
 
 impl Source {
+    /// Records that are sent in its place. A database's `query` and `where` are in its own SQL, and go with it.
+    pub(super) fn as_input(&self) -> Self {
+        let keeps_sql = self.input || self.files.is_some() || self.dataset.is_some() || self.is_request();
+        let Self { query, filter, decimal, thousands, date_format, null_values, .. } = self.clone();
+        let [query, filter] = [query, filter].map(|sql| sql.filter(|_| keeps_sql));
+        Self { input: true, query, filter, decimal, thousands, date_format, null_values, ..Self::default() }
+    }
+
     pub fn is_request(&self) -> bool {
         self.path.is_some()
             || self.records.is_some()
@@ -135,7 +149,7 @@ impl Source {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Incremental {
     pub column: String,
@@ -157,8 +171,9 @@ impl Short for Incremental {
 }
 
 /// How far the bound trails the watermark: a duration behind a time, or a count behind a number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(with = "String")]
 pub enum LookBack {
     Time(Duration),
     Count(u64),

@@ -4,26 +4,31 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::forms::{self, is_default};
+use super::schema::{Either, OneOrMany, OrShort};
 use super::{
     Check, ColumnSpec, Destination, Incremental, Lookup, MaxRejects, Mock, OnBadRow, Override, Params,
     PortableType, Source, params_in,
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Step {
     #[serde(skip_serializing_if = "is_default")]
     pub description: Option<String>,
     #[serde(deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub after: Vec<String>,
     #[serde(deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub after_failure: Vec<String>,
     #[serde(rename = "use", skip_serializing_if = "is_default")]
     pub uses: Option<String>,
     #[serde(deserialize_with = "forms::optional_short", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<OrShort<Source>>")]
     pub from: Option<Source>,
     #[serde(skip_serializing_if = "is_default")]
     pub to: Option<Destination>,
@@ -34,8 +39,10 @@ pub struct Step {
     pub lookups: IndexMap<String, Lookup>,
     /// The target's columns, by name. Empty: all of the source's.
     #[serde(deserialize_with = "super::structure::columns", skip_serializing_if = "is_default")]
+    #[schemars(with = "Either<Vec<String>, IndexMap<String, OrShort<ColumnSpec>>>")]
     pub columns: IndexMap<String, ColumnSpec>,
     #[serde(deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub exclude: Vec<String>,
     /// From the source's name to the target's.
     #[serde(skip_serializing_if = "is_default")]
@@ -63,6 +70,7 @@ pub struct Step {
     #[serde(skip_serializing_if = "is_default")]
     pub transaction: Option<bool>,
     #[serde(with = "forms::duration", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub sleep: Option<Duration>,
 }
 

@@ -2,9 +2,11 @@
 
 use glob::{MatchOptions, Pattern};
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::forms::{self, is_default};
+use super::schema::{Either, OneOrMany, OrShort};
 use super::{ColumnSpec, Destination, Incremental, Mode, PortableType, Source, Step};
 
 /// Whether `patterns` select a table. One with no dot is about the table's name alone.
@@ -25,7 +27,7 @@ pub fn selects(patterns: &[String], schema: &str, table: &str) -> Result<bool, S
 }
 
 /// One table of such a step, and where it goes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct TablePair {
     /// Empty where the database has none.
     pub schema: String,
@@ -51,13 +53,14 @@ impl TablePair {
 }
 
 /// Each key that is given takes the place of the step's.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Override {
     #[serde(rename = "where", skip_serializing_if = "is_default")]
     pub filter: Option<String>,
     /// `""` for none.
     #[serde(deserialize_with = "forms::optional_short", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<OrShort<Incremental>>")]
     pub incremental: Option<Incremental>,
     /// The target's table or file.
     #[serde(skip_serializing_if = "is_default")]
@@ -65,6 +68,7 @@ pub struct Override {
     #[serde(skip_serializing_if = "is_default")]
     pub mode: Option<Mode>,
     #[serde(deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub key: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub latest_by: Option<String>,
@@ -77,10 +81,13 @@ pub struct Override {
     #[serde(skip_serializing_if = "is_default")]
     pub indexes: Vec<Vec<String>>,
     #[serde(deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub distributed_by: Vec<String>,
     #[serde(deserialize_with = "super::structure::columns", skip_serializing_if = "is_default")]
+    #[schemars(with = "Either<Vec<String>, IndexMap<String, OrShort<ColumnSpec>>>")]
     pub columns: IndexMap<String, ColumnSpec>,
     #[serde(deserialize_with = "forms::one_or_many", skip_serializing_if = "is_default")]
+    #[schemars(with = "OneOrMany<String>")]
     pub exclude: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub rename: IndexMap<String, String>,

@@ -2,9 +2,11 @@
 //! only by `expand`, in the worker; whatever is shown to people goes through `redact`.
 
 pub mod odbc;
+mod own;
 
 use std::path::{Path, PathBuf};
 
+pub use own::protect;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -81,7 +83,7 @@ fn substitute(url: &str, mut read: impl FnMut(&str) -> Result<String, String>) -
         if !is_variable && !name.starts_with("file:") {
             return Err("a placeholder is `${NAME}` or `${file:PATH}`".to_owned());
         }
-        if name.starts_with("TIDELOAD_") {
+        if own::is_setting(name) {
             return Err(format!("${{{name}}} is one of Tideload's own settings, which a job may not read"));
         }
         expanded.push_str(before);
@@ -106,9 +108,9 @@ pub fn check_placeholders(url: &str) -> Result<(), String> {
 /// Reads the placeholders from this process's environment and files.
 pub fn expand(url: &str, base: &Path) -> Result<String, String> {
     substitute(url, |name| match name.strip_prefix("file:") {
-        Some(path) => std::fs::read_to_string(base.join(path))
-            .map(|text| text.trim_end_matches(['\r', '\n']).to_owned())
-            .map_err(|error| format!("cannot read ${{{name}}}: {error}")),
+        Some(path) => {
+            own::read_secret(&base.join(path)).map_err(|error| format!("cannot read ${{{name}}}: {error}"))
+        }
         None => std::env::var(name).map_err(|_| format!("the environment variable {name} is not set")),
     })
 }
@@ -145,11 +147,39 @@ pub fn has_literal_password(url: &str) -> bool {
         return false;
     };
     let in_user = rest.rsplit_once('@').and_then(|(user, _)| user.split_once(':'));
-    let in_query = rest.split_once("password=");
-    [in_user, in_query]
-        .into_iter()
-        .flatten()
-        .any(|(_, secret)| !secret.is_empty() && !secret.starts_with('&'))
+    let in_query = rest
+        .split(['?', '&'])
+        .skip(1)
+        .filter_map(|pair| pair.split_once('='))
+        .filter(|(name, _)| names_secret(name));
+    in_user.into_iter().chain(in_query).any(|(_, secret)| !secret.is_empty())
+}
+
+/// Whether a parameter or a header with this name carries one.
+pub fn names_secret(name: &str) -> bool {
+    let name = name.to_lowercase().replace(['-', '_'], "");
+    ["token", "key", "sig"].contains(&name.as_str())
+        || ["password", "secret", "apikey", "accesstoken", "authtoken", "apitoken", "authorization"]
+            .iter()
+            .any(|word| name.ends_with(word))
+}
+
+/// Whether a URL spells out what follows its host. One on this machine is no secret from anybody.
+pub fn has_literal_path(url: &str) -> bool {
+    let Some((host, path)) = url.split_once("://").and_then(|(_, rest)| rest.split_once(['/', '?'])) else {
+        return false;
+    };
+    !path.is_empty() && !path.contains("${") && !is_loopback(host)
+}
+
+/// `authority` is a host, perhaps with a port.
+pub fn is_loopback(authority: &str) -> bool {
+    let host = authority
+        .rsplit_once(':')
+        .filter(|(_, port)| !port.ends_with(']'))
+        .map_or(authority, |(host, _)| host);
+    host == "localhost"
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback())
 }
 
 #[cfg(test)]

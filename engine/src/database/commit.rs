@@ -85,9 +85,9 @@ impl Database {
                 self.close_rejects(merge.load, &own).await?;
             }
             let total = Outcome::of_tables(outcomes.clone()).counts;
-            for (merge, outcome) in merges.iter().zip(&outcomes) {
+            for (merge, outcome) in merges.iter().zip(&mut outcomes) {
                 // The tables that one source's rows are routed to are one load.
-                let counts = if merge.plan.is_routed { &total } else { &outcome.counts };
+                let counts = if merge.plan.is_routed { total } else { outcome.counts };
                 if let Some(advance) = merge.load.advance.as_ref().filter(|advance| {
                     advance.is_first
                         && merge.plan.rejects
@@ -95,7 +95,9 @@ impl Database {
                 }) {
                     self.note_nothing_loaded(advance).await?;
                 }
-                merge.named(async { self.account(merge.load, merge.refused().await?, counts).await }).await?;
+                merge
+                    .named(async { self.account(merge.load, merge.refused().await?, &counts, outcome).await })
+                    .await?;
             }
             Ok(Outcome::of_tables(outcomes))
         })
@@ -103,13 +105,19 @@ impl Database {
     }
 
     /// The last of a load's commit, once its `counts` are known.
-    pub(super) async fn account(&self, load: &Load, refused: Vec<Refused>, counts: &Counts) -> Result<()> {
+    pub(super) async fn account(
+        &self,
+        load: &Load,
+        refused: Vec<Refused>,
+        counts: &Counts,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
         load.rejects
             .iter()
             .zip(refused.first())
             .try_for_each(|(rejects, first)| rejects.check_limit(counts, first.place))?;
         load.checks.count(counts)?;
-        self.keep_rejects(load, refused).await
+        self.keep_rejects(load, refused, outcome).await
     }
 
     pub(super) async fn swap(&self, swap: Option<&Swap>) -> Result<()> {

@@ -116,7 +116,7 @@ impl Database {
     /// In a transaction. The inner error is a row's fault, and has been rolled back.
     async fn tried<T>(&self, work: impl Future<Output = Result<T>>) -> Result<Result<T>> {
         let [save, undo] = self.dialect().savepoint();
-        self.execute(save).await?;
+        self.session.post(save).await?;
         let done = match work.await {
             Err(error) if error.kind == ErrorKind::BadRow => {
                 self.execute(undo).await.map(|_| Err(error.clone())).map_err(|_| error)?
@@ -124,7 +124,7 @@ impl Database {
             other => Ok(other?),
         };
         if let Some(release) = self.dialect().release() {
-            self.execute(release).await?;
+            self.session.post(release).await?;
         }
         Ok(done)
     }
@@ -222,6 +222,10 @@ impl Destination for Database {
 
     async fn rejected_keys(&self, like: &Reject) -> Result<crate::rejects::OpenKeys> {
         self.open_keys(like).await
+    }
+
+    fn awaits_each_write(&self) -> bool {
+        self.session.awaits_each_write()
     }
 
     fn longest_name(&self) -> usize {

@@ -62,7 +62,7 @@ impl Merge<'_> {
             )
         };
         let [save, undo] = self.dialect.savepoint();
-        self.database.execute(save).await?;
+        self.database.session.post(save).await?;
         let narrowed = async {
             if self.database.number(&format!("select count(*) {}", rows(&narrowing.sample))).await?
                 > Some(SAMPLE_ROWS as i64 / 4)

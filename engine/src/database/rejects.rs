@@ -6,6 +6,7 @@ use tokio::task::block_in_place;
 use super::{Database, MISSING_TABLE, OwnTypes, Texts, Wait};
 use crate::destination::Load;
 use crate::error::{Error, Result};
+use crate::outcome::Outcome;
 use crate::rejects::{LOADED, OPEN, OpenKeys, RESOLVED, Refused, Reject, Rejects, SUPERSEDED};
 
 /// Those that compare come first.
@@ -31,6 +32,7 @@ const COLUMNS: [&str; 17] = [
 const COMPARED: usize = 9;
 const OWN: &str = "job = $1 and step = $2 and target = $3";
 const PAGE: usize = 1000;
+const REPORTED_BYTES: usize = 1 << 20;
 const STATEMENT_BYTES: usize = 1 << 20;
 
 fn values(reject: &Reject) -> [Option<&str>; COLUMNS.len()] {
@@ -243,8 +245,14 @@ impl Database {
     }
 
     /// Writes the load's rejects. A record that is rejected load after load is kept once, unless each load appends it.
-    pub(super) async fn keep_rejects(&self, load: &Load, refused: Vec<Refused>) -> Result<()> {
+    pub(super) async fn keep_rejects(
+        &self,
+        load: &Load,
+        refused: Vec<Refused>,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
         let Some(rejects) = &load.rejects else { return Ok(()) };
+        let mut reported = 0;
         let is_new = load.plan.appends && rejects.replayed.is_none();
         let salt = if is_new { format!("{} {}", self.attempt.task, load.plan.slot) } else { String::new() };
         let (table, mut refused) = (self.rejects(), refused.into_iter().peekable());
@@ -258,6 +266,15 @@ impl Database {
                 }
                 Ok::<_, Error>(())
             })?;
+            for reject in page.iter().filter(|_| rejects.are_reported) {
+                reported += reject.record.len() + reject.reason.len() + 200;
+                outcome.has_more |= reported > REPORTED_BYTES;
+                outcome.rejects.extend((!outcome.has_more).then(|| Reject {
+                    meaning: None,
+                    circumstances: String::new(),
+                    ..reject.clone()
+                }));
+            }
             if !is_new {
                 let ids = list(page.iter().map(|reject| &reject.id))?;
                 let spared = if rejects.replayed.is_some() {

@@ -72,6 +72,11 @@ pub trait Session: Send + Sync {
 
     async fn query(&self, sql: &str, params: &[&str]) -> Result<Texts>;
 
+    /// In a transaction, a statement whose failure would show in the next, and so need not be waited for.
+    async fn post(&self, sql: &str) -> Result<()> {
+        self.execute(sql, &[]).await.map(drop)
+    }
+
     /// Runs a user's statement.
     async fn run(&self, statement: &BoundSql) -> Result<Returned>;
 
@@ -124,7 +129,11 @@ pub trait Session: Send + Sync {
 
     async fn target(&self, name: &str) -> Result<Target>;
 
-    /// As in `Destination`.
+    /// As in `Destination`, like the next.
+    fn awaits_each_write(&self) -> bool {
+        false
+    }
+
     fn takes(&self, _encoding: Encoding, _source: &Column, _target: &Column) -> bool {
         false
     }

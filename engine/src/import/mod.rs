@@ -33,7 +33,7 @@ pub const MAX_LANES: usize = 4;
 
 /// For a source that has `parts` worth reading side by side.
 pub fn lanes_for(parts: usize) -> usize {
-    parts.clamp(1, std::env::var("TL_LANES").ok().and_then(|n| n.parse().ok()).unwrap_or(MAX_LANES))
+    parts.clamp(1, std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_LANES))
 }
 
 /// One of the steps that commit together.

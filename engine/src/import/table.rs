@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tideload_common::position::Position;
 
-use super::{Import, lanes_for};
+use super::{Import, MAX_LANES, lanes_for};
 use crate::attempt::Attempt;
 use crate::checks::Checks;
 use crate::database;
@@ -57,8 +57,9 @@ impl Table<'_> {
         let (mut may_be_direct, mut may_reconsider) = (self.is_alone, true);
         loop {
             let mut prepared = self.prepare(destination, None).await?;
-            // A task that waits for the target's lock must not hold the turn for large rows.
-            let is_worth_it = self.source.shape().parts > 1 && !self.attempt.large_rows.are_met();
+            // Both are read without waiting for a query. A task that waits for the target's lock must not hold the turn for large rows.
+            let is_worth_it = (self.source.shape().parts > 1 || self.import.step.takes_input())
+                && !self.attempt.large_rows.are_met();
             let is_direct = may_be_direct
                 && is_worth_it
                 && prepared.plan.only_moves_rows()
@@ -107,7 +108,11 @@ impl Table<'_> {
             .help("run it once with --full-refresh"));
         }
         // A window is usually small, and found through an index.
-        let lanes = if since.is_some() || plan.is_direct { 1 } else { lanes_for(self.source.shape().parts) };
+        let lanes = match self.source.shape().parts {
+            _ if since.is_some() || plan.is_direct => 1,
+            parts if destination.awaits_each_write() => parts.clamp(1, MAX_LANES),
+            parts => lanes_for(parts),
+        };
         self.source.expect_read(lanes);
         let writers =
             destination.stage(plan, increment.as_ref().map(|increment| &increment.advance), lanes).await?;
@@ -176,8 +181,7 @@ impl Table<'_> {
             || to.sql.is_some()
             || step.incremental().is_some()
             || step.only_new()
-            || self.replayed.is_some()
-            || destination.is_empty(target).await?;
+            || self.replayed.is_some();
         // A query has no name to be known by, so its text serves.
         let relation = if shape.relation.is_empty() {
             step.from.as_ref().and_then(|from| from.query.as_ref()).unwrap_or(&shape.relation)
@@ -186,7 +190,10 @@ impl Table<'_> {
         };
         let key = format!("columns of {} from {} {relation}", target.key, shape.origin);
         let is_own = self.replayed.is_none() && (shape.is_typed || shape.columns != target.columns);
-        let stored = if target.has_columns() && is_own { destination.recall(&key).await? } else { None };
+        let (may_append, stored) = futures::try_join!(
+            async { if may_append { Ok(true) } else { destination.is_empty(target).await } },
+            async { if target.has_columns() && is_own { destination.recall(&key).await } else { Ok(None) } },
+        )?;
         let remembered: Option<Remembered> = stored.and_then(|stored| serde_json::from_str(&stored).ok());
         let found = Some(Remembered::of(shape))
             .filter(|found| is_own && to.table.is_some() && Some(found) != remembered.as_ref());

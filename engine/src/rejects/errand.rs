@@ -16,6 +16,7 @@ use crate::batch::split_place;
 use crate::column::folded;
 use crate::connectors::files::{self, Found, Gathered, Style, refused_line};
 use crate::connectors::{Connectors, Endpoint};
+use crate::destination::Destination;
 use crate::error::{Error, Result};
 use crate::import::{self, Import};
 use crate::outcome::{Counts, Outcome, count_of};
@@ -37,6 +38,7 @@ pub async fn run(
 ) -> Result<Outcome> {
     let to = step.to.as_ref().ok_or_else(|| Error::internal("an import has no `to`"))?;
     let database = connectors.database(&Endpoint::of(spec, &to.connection)?, attempt).await?;
+    database.prepare().await?;
     match errand {
         Errand::List { state, after, limit } => {
             let (rejects, has_more) = database

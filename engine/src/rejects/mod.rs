@@ -30,7 +30,7 @@ pub const RESOLVED: &str = "resolved";
 pub const SUPERSEDED: &str = "superseded";
 
 /// A row of `_tideload_rejects`.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reject {
     pub id: String,
     pub job: String,
@@ -176,6 +176,8 @@ pub struct Rejects {
     pub blank: Reject,
     pub findings: Arc<Findings>,
     pub replayed: Option<Replayed>,
+    /// Whoever sent the records is told of them.
+    pub are_reported: bool,
     limit: Option<MaxRejects>,
     record_url: Option<String>,
     /// The folded names of the columns that must not reach the destination.
@@ -251,6 +253,7 @@ impl Rejects {
         Ok(Self {
             blank,
             findings,
+            are_reported: step.takes_input() && replayed.is_none(),
             replayed,
             limit,
             record_url,

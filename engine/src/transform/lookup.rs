@@ -26,8 +26,6 @@ const CONNECTIONS: usize = 4;
 /// The cache holds up to twice this.
 const GENERATION_BYTES: usize = 16 << 20;
 const ENTRY_BYTES: usize = 100;
-/// The values that one statement asks for. No database takes fewer.
-const MOST_ASKED: usize = 1000;
 
 #[derive(Clone)]
 enum Found {
@@ -59,6 +57,8 @@ struct Remote {
     sources: Vec<Mutex<Box<dyn Source>>>,
     /// Which of them is next.
     next: AtomicUsize,
+    /// The values in one statement.
+    most_asked: usize,
     /// The keys' columns and then the value's.
     read: Read,
     /// What has been fetched: the newer and the older.
@@ -173,11 +173,13 @@ impl Table {
         if !filled.map_err(|error| foreign(error, &*source))? {
             // A server that has no connection to spare is asked over fewer.
             let more = if source.shape().stage == Stage::Selected { CONNECTIONS - 1 } else { 0 };
+            let most_asked = source.shape().most_sought.max(1000);
             drop(source);
             let (first, more) = tokio::join!(open(), join_all((0..more).map(|_| open())));
             let sources = [first?].into_iter().chain(more.into_iter().flatten()).map(Mutex::new).collect();
             whole = Generation::default();
-            remote = Some(Remote { sources, next: 0.into(), read, generations: Mutex::default() });
+            remote =
+                Some(Remote { sources, next: 0.into(), most_asked, read, generations: Mutex::default() });
         }
         let value = Column { nullable: true, ..keys.remove(keys.len() - 1) };
         if let Some(default) =
@@ -214,7 +216,7 @@ impl Remote {
         }
         drop(generations);
         let pages = try_join_all(
-            missing.chunks((MOST_ASKED / keys.len()).max(1)).map(|page| self.ask(page, &readers)),
+            missing.chunks((self.most_asked / keys.len()).max(1)).map(|page| self.ask(page, &readers)),
         )
         .await?;
         let mut generations = self.generations.lock().await;

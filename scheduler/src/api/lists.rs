@@ -1,10 +1,12 @@
 //! Paged lists. A page's token is the key of its last row, so a page costs the same however deep it is.
 
+use tideload_common::definition::{INVOKED, Step, to_yaml};
 use tideload_proto::*;
 use tonic::Status;
 
-use super::view;
+use super::{reach, view};
 use crate::Shared;
+use crate::access::Caller;
 use crate::run::Gate;
 use crate::store::Result;
 use crate::time::Time;
@@ -31,20 +33,29 @@ fn text(given: &str) -> Result<&str, Status> {
     }
 }
 
-pub async fn jobs(shared: &Shared, request: ListJobsRequest) -> Result<ListJobsResponse, Status> {
+pub async fn jobs(
+    shared: &Shared,
+    (caller, request): (Caller, ListJobsRequest),
+) -> Result<ListJobsResponse, Status> {
     let size = page_size(request.page_size);
-    let sql = "select body from jobs where name > $1 and uses is not null order by name limit $2";
-    let stored = shared
-        .store
-        .connect()
-        .await?
-        .bodies(sql, [text(&request.page_token)?.into(), (size + 1).into()])
-        .await?;
-    let mut jobs: Vec<Job> = stored.into_iter().map(view::job).collect();
-    Ok(ListJobsResponse { next_page_token: cut(&mut jobs, size, |job| job.name.clone()), jobs })
+    let condition = format!(
+        "name > $1 and uses is not null and name not like '{INVOKED}%' and lower(name) like $3 escape '!' order by name limit $2"
+    );
+    let pattern = format!(
+        "%{}%",
+        text(&request.name_contains)?.to_lowercase().replace(['!', '%'], "!!").replace('_', "!_")
+    );
+    let params = [text(&request.page_token)?.into(), (size + 1).into(), pattern.into()];
+    let mut jobs = shared.store.connect().await?.jobs_where(&condition, params).await?;
+    let next_page_token = cut(&mut jobs, size, |job| job.name.clone());
+    jobs.retain(|job| caller.reach_job(job).is_ok());
+    Ok(ListJobsResponse { jobs: jobs.into_iter().map(view::job).collect(), next_page_token })
 }
 
-pub async fn runs(shared: &Shared, request: ListRunsRequest) -> Result<ListRunsResponse, Status> {
+pub async fn runs(
+    shared: &Shared,
+    (caller, request): (Caller, ListRunsRequest),
+) -> Result<ListRunsResponse, Status> {
     let size = page_size(request.page_size);
     let before = match request.page_token.as_str() {
         "" => i64::MAX,
@@ -66,14 +77,15 @@ pub async fn runs(shared: &Shared, request: ListRunsRequest) -> Result<ListRunsR
         params.push(text(&request.job)?.into());
     }
     let sql = format!("select body from runs where id < $1{filter} order by id desc limit $2");
-    let stored = shared.store.connect().await?.bodies(&sql, params).await?;
-    let mut runs: Vec<Run> = stored.iter().map(|run| view::run(run, false)).collect();
-    Ok(ListRunsResponse { next_page_token: cut(&mut runs, size, |run| run.id.to_string()), runs })
+    let mut runs: Vec<crate::run::Run> = shared.store.connect().await?.bodies(&sql, params).await?;
+    let next_page_token = cut(&mut runs, size, |run| run.id.to_string());
+    reach::retain_runs(shared, &caller, &mut runs).await?;
+    Ok(ListRunsResponse { runs: runs.iter().map(|run| view::run(run, false)).collect(), next_page_token })
 }
 
 pub async fn watermarks(
     shared: &Shared,
-    request: ListWatermarksRequest,
+    (caller, request): (Caller, ListWatermarksRequest),
 ) -> Result<ListWatermarksResponse, Status> {
     let size = page_size(request.page_size);
     let (first, last) = match text(&request.job)? {
@@ -84,15 +96,17 @@ pub async fn watermarks(
     let sql = "select body from watermarks where name > $1 and name < $2 order by name limit $3";
     let mut stored: Vec<WatermarkCopy> =
         shared.store.connect().await?.bodies(sql, [after.into(), last.into(), (size + 1).into()]).await?;
+    let next_page_token = cut(&mut stored, size, WatermarkCopy::name);
+    reach::retain_of_jobs(shared, &caller, &mut stored, |watermark| &watermark.job).await?;
     Ok(ListWatermarksResponse {
-        next_page_token: cut(&mut stored, size, WatermarkCopy::name),
+        next_page_token,
         watermarks: stored.into_iter().map(view::watermark).collect(),
     })
 }
 
 pub async fn connections(
     shared: &Shared,
-    request: ListConnectionsRequest,
+    (caller, request): (Caller, ListConnectionsRequest),
 ) -> Result<ListConnectionsResponse, Status> {
     const KIND: &str = "connection ";
     let size = page_size(request.page_size);
@@ -108,9 +122,68 @@ pub async fn connections(
         .iter()
         .map(|row| Ok(view::connection(&row.text(0)?[KIND.len()..], &row.body(1)?)))
         .collect::<Result<Vec<_>>>()?;
-    Ok(ListConnectionsResponse {
-        next_page_token: cut(&mut connections, size, |connection| connection.name.clone()),
-        connections,
+    let next_page_token = cut(&mut connections, size, |connection| connection.name.clone());
+    connections.retain(|connection| caller.reach_connection(&connection.name).is_ok());
+    Ok(ListConnectionsResponse { connections, next_page_token })
+}
+
+pub async fn imports(
+    shared: &Shared,
+    (caller, request): (Caller, ListImportsRequest),
+) -> Result<ListImportsResponse, Status> {
+    const KIND: &str = "import ";
+    let (size, mut db, mut imports) =
+        (page_size(request.page_size), shared.store.connect().await?, Vec::new());
+    let sql =
+        "select name, body from definitions where name > $1 and name < 'import!' order by name limit $2";
+    let mut rows =
+        db.query(sql, [format!("{KIND}{}", text(&request.page_token)?).into(), (size + 1).into()]).await?;
+    let next_page_token =
+        cut(&mut rows, size, |row| row.text(0).map_or("", |name| &name[KIND.len()..]).to_owned());
+    let users =
+        db.query("select name, uses from jobs where uses like '%,import %' order by name", []).await?;
+    for row in &rows {
+        let (stored, step): (_, Step) = (row.text(0)?, row.body(1)?);
+        let mut import =
+            Import { name: stored[KIND.len()..].to_owned(), definition: to_yaml(&step), ..Import::default() };
+        for user in &users {
+            match user.text(0)? {
+                _ if !user.text(1)?.split(',').any(|used| used == stored) => {}
+                job if job.starts_with(INVOKED) => import.invoked_as = job.to_owned(),
+                job => import.jobs.extend((import.jobs.len() < 100).then(|| job.to_owned())),
+            }
+        }
+        if step.connections().all(|name| caller.reach_connection(name).is_ok()) {
+            imports.push(Import { description: step.description.unwrap_or_default(), ..import });
+        }
+    }
+    Ok(ListImportsResponse { imports, next_page_token })
+}
+
+pub async fn tokens(shared: &Shared, request: ListTokensRequest) -> Result<ListTokensResponse, Status> {
+    let (size, sql) =
+        (page_size(request.page_size), "select body from tokens where name > $1 order by name limit $2");
+    let mut tokens: Vec<Token> = shared
+        .store
+        .connect()
+        .await?
+        .bodies(sql, [text(&request.page_token)?.into(), (size + 1).into()])
+        .await?;
+    Ok(ListTokensResponse { next_page_token: cut(&mut tokens, size, |token| token.name.clone()), tokens })
+}
+
+pub async fn audit(shared: &Shared, request: ListAuditRequest) -> Result<ListAuditResponse, Status> {
+    let (size, sql) = (
+        page_size(request.page_size),
+        "select name, body from audit where name < $1 order by name desc limit $2",
+    );
+    let before =
+        Some(text(&request.page_token)?).filter(|token| !token.is_empty()).unwrap_or("a").replace('-', " ");
+    let mut rows = shared.store.connect().await?.query(sql, [before.into(), (size + 1).into()]).await?;
+    let next_page_token = cut(&mut rows, size, |row| row.text(0).unwrap_or_default().replace(' ', "-"));
+    Ok(ListAuditResponse {
+        entries: rows.iter().map(|row| row.body(1)).collect::<Result<_>>()?,
+        next_page_token,
     })
 }
 
@@ -132,7 +205,10 @@ pub async fn workers(shared: &Shared, request: ListWorkersRequest) -> Result<Lis
     Ok(ListWorkersResponse { next_page_token: cut(&mut workers, size, |worker| worker.id.clone()), workers })
 }
 
-pub async fn locks(shared: &Shared, request: ListLocksRequest) -> Result<ListLocksResponse, Status> {
+pub async fn locks(
+    shared: &Shared,
+    (caller, request): (Caller, ListLocksRequest),
+) -> Result<ListLocksResponse, Status> {
     let size = page_size(request.page_size);
     let mut db = shared.store.connect().await?;
     let after = Gate::LOCKS[0].max(text(&request.page_token)?);
@@ -158,5 +234,12 @@ pub async fn locks(shared: &Shared, request: ListLocksRequest) -> Result<ListLoc
             waiting: *waiting as u64,
         })
     };
-    Ok(ListLocksResponse { locks: gates.iter().filter_map(lock).collect(), next_page_token })
+    // A concurrency ID may be made of any job's parameters.
+    let is_reached = |lock: &Lock| {
+        !caller.is_limited() || (lock.kind == "connection" && caller.reach_connection(&lock.name).is_ok())
+    };
+    Ok(ListLocksResponse {
+        locks: gates.iter().filter_map(lock).filter(is_reached).collect(),
+        next_page_token,
+    })
 }

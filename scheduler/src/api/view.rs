@@ -24,6 +24,10 @@ pub fn job(job: JobState) -> proto::Job {
         paused: job.is_paused,
         next_run_at: job.next_at.and_then(Time::stamp),
         definition: String::new(),
+        last_failed_run: job.summary.last_failed,
+        last_succeeded_run: job.summary.last_succeeded,
+        succeeded_at: job.summary.succeeded_at.stamp().filter(|_| job.summary.succeeded_at.0 > 0),
+        unfinished_runs: job.summary.unfinished as u64,
     }
 }
 
@@ -75,6 +79,7 @@ pub fn run(run: &Run, with_tasks: bool) -> proto::Run {
             .map(|(number, each)| task(run, number, each))
             .collect(),
         full_refresh: run.full_refresh,
+        by: run.by.clone(),
     }
 }
 

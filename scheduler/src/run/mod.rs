@@ -42,6 +42,14 @@ pub struct Run {
     /// A digest of the records that were sent with it.
     #[serde(skip_serializing_if = "is_default")]
     pub input: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub input_bytes: i64,
+    /// The name of the token that started it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub by: String,
+    /// As a `traceparent`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub trace: String,
     /// A cron run that was missed, or came while such runs were being worked off.
     #[serde(skip_serializing_if = "is_default")]
     pub catches_up: bool,
@@ -76,6 +84,15 @@ pub struct Run {
 }
 
 impl Run {
+    /// Otherwise it is a worker's errand, with a title in brackets.
+    pub fn has_job(&self) -> bool {
+        !self.job.starts_with('(')
+    }
+
+    pub fn has_ended_since(&self, before: Option<&Self>) -> bool {
+        self.finished_at.is_some() && before.is_none_or(|before| before.finished_at != self.finished_at)
+    }
+
     /// When it times out.
     pub fn due_at(&self) -> Option<Time> {
         let is_timed = self.state == RunState::Running && self.stopping.is_none();

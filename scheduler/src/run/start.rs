@@ -1,7 +1,7 @@
 //! Makes a run from a job's definition.
 
 use serde_json::Value;
-use tideload_common::definition::{Action, Connection, Job, JobFile, Mode, Params};
+use tideload_common::definition::{Action, Job, JobFile, Mode, Params};
 use tideload_common::{suggest, template};
 use tideload_proto::{RunState, Trigger};
 
@@ -10,7 +10,7 @@ use crate::job::Definition;
 use crate::time::Time;
 
 const MAX_PARAM_BYTES: usize = 64 << 10;
-const TEST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
+
 const MAX_ID_BYTES: usize = 256;
 
 /// What one run has of its own.
@@ -78,17 +78,6 @@ impl Run {
             run.admit(now);
         }
         Ok(run)
-    }
-
-    /// A run in which a worker of `pool` opens a connection.
-    pub fn connection_test(id: RunId, name: &str, connection: Connection, pool: &str, now: Time) -> Self {
-        let task = Task {
-            step: name.to_owned(),
-            pool: pool.to_owned(),
-            tested: Some(connection),
-            ..Task::default()
-        };
-        Self::without_job(id, "(connection test)", Some(TEST_TIMEOUT), vec![task], now)
     }
 
     /// A run that is no part of any job's history. It is called `title`.

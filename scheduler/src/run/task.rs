@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tideload_common::backoff;
-use tideload_common::definition::{Connection, TablePair};
+use tideload_common::definition::TablePair;
 use tideload_proto::{AttemptReport, Error, ErrorKind, LogLine, Outcome, Progress, TaskState};
 use uuid::Uuid;
 
@@ -76,10 +76,8 @@ pub struct Task {
     /// The attempt that has divided its source. What the parts stage must be committed or removed.
     #[serde(skip_serializing_if = "is_default")]
     pub division: Option<u32>,
-    /// The connection that it tests, in a run that has no job.
-    #[serde(skip_serializing_if = "is_default")]
-    pub tested: Option<Connection>,
-    /// What it does about a step's rejects, in a run that has no job: a `TaskSpec`.
+
+    /// What it does, in a run that has no job: a `TaskSpec`.
     #[serde(skip_serializing_if = "is_default")]
     pub errand: Option<serde_json::Value>,
     /// What a notification posts.

@@ -8,8 +8,11 @@ use tideload_common::backoff::Reconnect;
 use super::{Db, Result, Store, StoreError, postgres};
 
 /// The format of a store is the number of these that it has had. Released ones never change.
-const MIGRATIONS: [&str; 2] =
-    [include_str!("../../migrations/0001_start.sql"), include_str!("../../migrations/0002_inputs.sql")];
+pub const MIGRATIONS: [&str; 3] = [
+    include_str!("../../migrations/0001_start.sql"),
+    include_str!("../../migrations/0002_inputs.sql"),
+    include_str!("../../migrations/0003_access.sql"),
+];
 
 impl Store {
     /// Waits until the database answers. Fails only where waiting cannot help.
@@ -51,12 +54,7 @@ async fn migrate(db: &mut Db) -> Result<()> {
     }
     db.script("create table if not exists format (version bigint primary key)").await?;
     let format = db.query("select max(version) from format", []).await?[0].int(0)? as usize;
-    let Some(missing) = MIGRATIONS.get(format..) else {
-        let known = MIGRATIONS.len();
-        return Err(StoreError::Unusable(format!(
-            "it has format {format}, and this release reads up to format {known}; upgrade Tideload"
-        )));
-    };
+    let missing = MIGRATIONS.get(format..).ok_or(StoreError::Newer(format))?;
     for (version, migration) in (format + 1..).zip(missing) {
         db.script(&format!("{migration}; insert into format values ({version})")).await?;
     }
@@ -77,7 +75,8 @@ fn is_lasting(error: &StoreError) -> bool {
             }
         }
         StoreError::Database(sqlx::Error::Configuration(_) | sqlx::Error::Tls(_))
-        | StoreError::Unusable(_) => true,
+        | StoreError::Unusable(_)
+        | StoreError::Newer(_) => true,
         _ => false,
     }
 }

@@ -27,6 +27,8 @@ pub enum StoreError {
     Damaged(#[from] serde_json::Error),
     #[error("{0}")]
     Unavailable(&'static str),
+    #[error("the store has format {0}, and this release reads up to format {known}; upgrade Tideload", known = migrate::MIGRATIONS.len())]
+    Newer(usize),
     /// Waiting will not help.
     #[error("{0}")]
     Unusable(String),
@@ -213,7 +215,11 @@ impl Db {
 
     /// Starts a turn's transaction. Gives the time, and the highest run id.
     pub async fn begin_turn(&mut self) -> Result<(Time, i64)> {
-        let row = self.begin("select now(), (select max(id) from runs)").await?;
+        let row =
+            self.begin("select now(), (select max(id) from runs), (select max(version) from format)").await?;
+        if row.int(2)? as usize > migrate::MIGRATIONS.len() {
+            return Err(StoreError::Newer(row.int(2)? as usize));
+        }
         Ok((Time(row.int(0)?), row.int(1)?))
     }
 

@@ -2,9 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Db, Result};
+use tideload_common::definition::JobFile;
+
+use super::{Db, Param, Result, Row};
 use crate::job::{Definition, JobState};
 use crate::run::{Gate, Run, RunId, Seat};
+use crate::summary::Summary;
 use crate::time::Time;
 
 impl Db {
@@ -25,7 +28,44 @@ impl Db {
 
     /// Deleted jobs too.
     pub async fn jobs(&mut self, names: Vec<String>) -> Result<Vec<JobState>> {
-        self.bodies("select body from jobs where name in list($1)", [names.into()]).await
+        self.jobs_where("name in list($1)", [names.into()]).await
+    }
+
+    pub async fn jobs_where(
+        &mut self,
+        condition: &str,
+        params: impl Into<Vec<Param>>,
+    ) -> Result<Vec<JobState>> {
+        let sql = format!(
+            "select body, unfinished, input_bytes, last_failed, last_succeeded, succeeded_at from jobs left join summaries on job = name where {condition}"
+        );
+        let job = |row: &Row| {
+            let [unfinished, input_bytes, last_failed, last_succeeded, at] =
+                [1, 2, 3, 4, 5].map(|column| row.int(column).unwrap_or(0));
+            Ok(JobState {
+                summary: Summary {
+                    unfinished,
+                    input_bytes,
+                    last_failed,
+                    last_succeeded,
+                    succeeded_at: Time(at),
+                },
+                ..row.body(0)?
+            })
+        };
+        self.query(&sql, params).await?.iter().map(job).collect()
+    }
+
+    /// Every connection and import.
+    pub async fn shared_definitions(&mut self) -> Result<JobFile> {
+        let mut file = JobFile::default();
+        for row in self.query("select name, body from definitions order by name", []).await? {
+            match row.text(0)?.split_once(' ').unwrap_or_default() {
+                ("connection", name) => drop(file.connections.insert(name.to_owned(), row.body(1)?)),
+                (_, name) => drop(file.imports.insert(name.to_owned(), row.body(1)?)),
+            }
+        }
+        Ok(file)
     }
 
     pub async fn definitions(&mut self, versions: &[(String, i64)]) -> Result<Vec<Definition>> {

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::{Param, Result};
 use crate::job::JobState;
 use crate::run::{Gate, Run, Seat, Task};
+use crate::summary::{HOUR, Hour, Summary, Sums};
 use crate::time::Time;
 use crate::watermark::WatermarkCopy;
 
@@ -20,6 +21,10 @@ pub enum Table {
     Seats,
     Watermarks,
     Workers,
+    Tokens,
+    Audit,
+    Summaries,
+    Hours,
 }
 
 impl Table {
@@ -34,16 +39,27 @@ impl Table {
             Self::Seats => ("seats", "gate, waits, since, run, number", "room"),
             Self::Watermarks => ("watermarks", "name", "body"),
             Self::Workers => ("workers", "name", "seen_at, body"),
+            Self::Tokens => ("tokens", "name", "hash, body"),
+            Self::Audit => ("audit", "name", "body"),
+            Self::Summaries => {
+                ("summaries", "job", "unfinished, input_bytes, last_failed, last_succeeded, succeeded_at")
+            }
+            Self::Hours => ("hours", "hour", "succeeded, failed, written, rejected"),
         }
     }
 
     pub(super) fn put(self, rows: &str) -> String {
         let (name, key, others) = self.schema();
-        let updates = others
-            .split(", ")
-            .map(|column| format!("{column} = excluded.{column}"))
-            .collect::<Vec<_>>()
-            .join(", ");
+        let update = |column: &str| match (self, column) {
+            (Self::Hours, _) | (Self::Summaries, "unfinished" | "input_bytes") => {
+                format!("{column} = {name}.{column} + excluded.{column}")
+            }
+            (Self::Summaries, _) => format!(
+                "{column} = case when excluded.{column} > {name}.{column} then excluded.{column} else {name}.{column} end"
+            ),
+            _ => format!("{column} = excluded.{column}"),
+        };
+        let updates = others.split(", ").map(update).collect::<Vec<_>>().join(", ");
         format!("insert into {name} ({key}, {others}) {rows} on conflict ({key}) do update set {updates}")
     }
 
@@ -131,6 +147,34 @@ impl Writes {
 
     pub fn watermark(&mut self, watermark: &WatermarkCopy) -> Result<()> {
         self.put(Table::Watermarks, vec![watermark.name().into()], watermark)
+    }
+
+    /// Adds to what is stored.
+    pub fn sums(&mut self, sums: Sums, now: Time) {
+        for (job, Summary { unfinished, input_bytes, last_failed, last_succeeded, succeeded_at }) in sums.jobs
+        {
+            let numbers =
+                [unfinished, input_bytes, last_failed, last_succeeded, succeeded_at.0].map(Param::from);
+            self.0
+                .entry((Table::Summaries, Change::Put))
+                .or_default()
+                .push([job.into()].into_iter().chain(numbers).collect());
+        }
+        if sums.hour != Hour::default() {
+            let Hour { succeeded, failed, written, rejected } = sums.hour;
+            self.0.insert(
+                (Table::Hours, Change::Put),
+                vec![[now.0 / HOUR, succeeded, failed, written, rejected].map(Param::from).into()],
+            );
+        }
+    }
+
+    pub fn token(&mut self, hash: &str, token: &tideload_proto::Token) -> Result<()> {
+        self.put(Table::Tokens, vec![token.name.as_str().into(), hash.into()], token)
+    }
+
+    pub fn audit(&mut self, now: Time, entry: &tideload_proto::AuditEntry) -> Result<()> {
+        self.put(Table::Audit, vec![format!("{:020} {}", now.0, uuid::Uuid::now_v7().simple()).into()], entry)
     }
 
     pub fn worker(&mut self, worker: &tideload_proto::Worker, now: Time) -> Result<()> {

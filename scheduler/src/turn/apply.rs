@@ -4,12 +4,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
+use serde::Deserialize;
 use serde_json::Value;
-use tideload_common::definition::{JobFile, to_yaml};
-use tideload_proto::{Change, ChangeAction};
+use tideload_common::definition::{INVOKED, JobFile, Step, to_yaml};
+use tideload_proto::{Change, ChangeAction, Role};
 use tonic::Status;
 
 use super::{Needs, Turn};
+use crate::access::Caller;
 use crate::job::JobState;
 use crate::sequencer::{Command, Fault};
 use crate::store::{Result, Table};
@@ -69,9 +71,11 @@ impl Command for Apply {
 
     const IS_SOLITARY: bool = true;
 
-    async fn apply(self, turn: &mut Turn<'_>) -> Result<Vec<Change>, Fault> {
+    async fn apply(mut self, turn: &mut Turn<'_>) -> Result<Vec<Change>, Fault> {
+        self.file.jobs.extend(self.file.invoked_jobs());
         let shared = self.shared_edits(turn).await?;
         let jobs = self.job_edits(turn, &shared).await?;
+        turn.permit(|caller| permit(caller, &shared, &jobs))?;
         let mut changes = Vec::new();
         for edit in shared {
             let (kind, name) = edit.name.split_once(' ').unwrap_or_default();
@@ -93,8 +97,53 @@ impl Command for Apply {
                 *stored = job;
             }
         }
+        changes.retain(|change| !change.name.starts_with(INVOKED));
+        for change in
+            changes.iter().filter(|change| !self.dry_run && change.action() != ChangeAction::Unchanged)
+        {
+            let version =
+                if change.version > 0 { format!(", version {}", change.version) } else { String::new() };
+            turn.audit(format!(
+                "{} the {} {}{version}",
+                change.action().in_words(),
+                change.kind,
+                change.name
+            ))?;
+        }
         Ok(changes)
     }
+}
+
+/// Connections, and a job's limit to some of them, are an admin's to change.
+fn permit(caller: &Caller, shared: &[Edit<Value>], jobs: &[Edit<JobFile>]) -> Result<(), Status> {
+    if caller.role() == Role::Admin {
+        return Ok(());
+    }
+    for edit in shared {
+        match edit.name.strip_prefix("connection ") {
+            Some(name) if edit.before != edit.after => {
+                return Err(caller.denied(format!(
+                    "change the connection `{name}`; leave it out of the file, and the stored one is used"
+                )));
+            }
+            Some(name) => caller.reach_connection(name)?,
+            None => {
+                for import in
+                    edit.before.iter().chain(&edit.after).filter_map(|import| Step::deserialize(import).ok())
+                {
+                    import.connections().try_for_each(|name| caller.reach_connection(name))?;
+                }
+            }
+        }
+    }
+    for Edit { name, before, after } in jobs {
+        before.iter().chain(after).try_for_each(|file| caller.reach_excerpt(file))?;
+        let [before, after] = [before, after].map(|file| file.as_ref().map(|file| &file.jobs[0].connections));
+        if before.zip(after).is_some_and(|(before, after)| !before.is_empty() && before != after) {
+            return Err(caller.denied(format!("change the `connections` that `{name}` is limited to")));
+        }
+    }
+    Ok(())
 }
 
 impl Apply {

@@ -1,8 +1,11 @@
 //! What a worker is told when it claims a task.
 
+use std::time::SystemTime;
+
 use serde_json::{Map, Value};
 use tideload_common::definition::{Step, TablePair};
 use tideload_common::task::{ProgressSpec, TaskSpec, Work};
+use tideload_common::telemetry;
 use tideload_proto::{Assignment, Counts, Lease, TaskRef};
 
 use super::{Needs, Turn};
@@ -47,18 +50,13 @@ pub(super) fn imports(
 impl Turn<'_> {
     pub(super) async fn assignment(&mut self, at: TaskRef) -> Result<Assignment, Fault> {
         let task = &self.run(at.run)?.tasks[at.number as usize];
-        let spec = match (task.tested.clone(), task.errand.clone()) {
-            (_, Some(spec)) => serde_json::from_value(spec).map_err(StoreError::from)?,
-            (Some(connection), _) => TaskSpec {
-                input: None,
-                work: Work::Test { connection: task.step.clone() },
-                connections: [(task.step.clone(), connection)].into(),
-                context: Value::Null,
-            },
-            _ => self.spec(at).await?,
+        let spec = match task.errand.clone() {
+            Some(spec) => serde_json::from_value(spec).map_err(StoreError::from)?,
+            None => self.spec(at).await?,
         };
-        let run = self.run(at.run)?;
+        let (now, metrics, run) = (self.now, &self.shared.metrics, self.run(at.run)?);
         let task = &run.tasks[at.number as usize];
+        metrics.note_start(&task.pool, task.since.until(now));
         Ok(Assignment {
             lease: Some(Lease {
                 task: Some(at),
@@ -68,6 +66,13 @@ impl Turn<'_> {
             job: run.job.clone(),
             step: task.full_name(),
             spec_json: serde_json::to_string(&spec).map_err(StoreError::from)?,
+            traceparent: telemetry::past_span(
+                "queue",
+                &run.trace,
+                SystemTime::now() - task.since.until(now),
+                &run.job,
+                run.id,
+            ),
             settle: task.verdict.is_some(),
             in_doubt: task.in_doubt,
             has_input: run.input.is_some()

@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tideload_common::definition::{DEFAULT_POOL, Mode};
+use tideload_common::definition::Mode;
 use tideload_common::position::Position;
 use tideload_common::suggest;
 use tideload_common::task::WatermarkRequest;
-use tideload_proto::{RunState, SetWatermarkRequest, TestConnectionRequest};
+use tideload_proto::{RunState, SetWatermarkRequest};
 use tonic::Status;
 use uuid::Uuid;
 
 use super::{Needs, Turn};
 use crate::job::JobState;
-use crate::run::{Run, RunId};
+use crate::run::RunId;
 use crate::sequencer::{Command, Fault};
 use crate::watermark::WatermarkCopy;
 
@@ -39,6 +39,8 @@ impl Command for Cancel {
             .into());
         }
         run.stop(RunState::Cancelled, "on request".to_owned(), now);
+        let change = format!("cancelled run {} of {}", run.id, run.job);
+        turn.audit(change)?;
         Ok(self.0)
     }
 }
@@ -60,33 +62,17 @@ impl Command for Retry {
             RunState::Waiting | RunState::Running => "has not ended",
             RunState::Succeeded => "succeeded, so there is nothing to repeat",
             _ if run.steps().next().is_none() => "never started; use `backfill` or `submit`",
+            _ if !run.has_job() && !run.tasks.iter().any(|task| task.writes) => {
+                "only looked at something; ask again"
+            }
             _ => {
                 run.retry(now);
+                let change = format!("retried run {} of {}", run.id, run.job);
+                turn.audit(change)?;
                 return Ok(self.0);
             }
         };
         Err(Status::failed_precondition(format!("run {} {problem}", run.id)).into())
-    }
-}
-
-#[async_trait]
-impl Command for TestConnectionRequest {
-    type Reply = RunId;
-
-    async fn apply(self, turn: &mut Turn<'_>) -> Result<RunId, Fault> {
-        let pool = if self.pool.is_empty() { DEFAULT_POOL } else { &self.pool };
-        if !tideload_common::definition::is_name(pool) {
-            return Err(Status::invalid_argument(format!("{pool:?} is not a pool's name")).into());
-        }
-        let name = self.name.escape_debug().to_string();
-        let stored = turn
-            .db
-            .bodies("select body from definitions where name = $1", [format!("connection {name}").into()])
-            .await?
-            .pop();
-        let connection =
-            stored.ok_or_else(|| Status::not_found(format!("there is no connection `{name}`")))?;
-        Ok(turn.add(Run::connection_test(turn.next_id(), &name, connection, pool, turn.now)))
     }
 }
 
@@ -109,6 +95,14 @@ impl Command for ChangeJob {
 
     async fn apply(self, turn: &mut Turn<'_>) -> Result<JobState, Fault> {
         let now = turn.now;
+        let stored = turn.job(&self.0)?.clone();
+        turn.permit(|caller| caller.reach_job(&stored))?;
+        let verb = match self.1 {
+            JobChange::Pause => "paused",
+            JobChange::Resume => "resumed",
+            JobChange::Delete => "deleted",
+        };
+        turn.audit(format!("{verb} the job {}", self.0))?;
         let job = turn.job(&self.0)?;
         if self.1 != JobChange::Resume || job.is_paused {
             (job.is_paused, job.is_deleted) = (self.1 == JobChange::Pause, self.1 == JobChange::Delete);
@@ -195,6 +189,9 @@ impl Command for SetWatermarkRequest {
             id: Uuid::new_v4(),
             value: self.value.map(|value| value.trim().to_owned()),
         });
-        Ok(watermark.clone())
+        let watermark = watermark.clone();
+        let how = watermark.request.iter().map(WatermarkRequest::in_words).collect::<String>();
+        turn.audit(format!("had the watermark {} {how}", watermark.name().trim_end()))?;
+        Ok(watermark)
     }
 }

@@ -1,33 +1,41 @@
 //! One transaction, under the lock that all schedulers share. It loads what its commands need,
 //! lets them change it in memory, lets through whoever can now pass a gate, and writes the difference.
 
+mod access;
 mod admission;
 mod apply;
 mod assignment;
 mod control;
 mod cron;
 mod dispatch;
+mod inspect;
 mod rejects;
 mod submit;
 mod tick;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::SystemTime;
 
+pub use access::{By, Revoke};
 pub use admission::Shares;
 pub use apply::Apply;
 pub use control::{Cancel, ChangeJob, JobChange, Retry};
+pub use inspect::Preview;
 pub use submit::Backfill;
 pub use tick::{Republish, Tick};
 use tideload_common::queue::TaskRef;
+use tideload_common::telemetry;
 use tideload_proto::{RunState, Worker};
 use tonic::Status;
 
 use crate::Shared;
+use crate::access::Caller;
 use crate::job::{Definition, JobState};
 use crate::run::{Run, RunId, Stage};
 use crate::sequencer::{Committed, Fault};
 use crate::store::{Db, Result, StoreError, Table, Writes};
+use crate::summary::Sums;
 use crate::time::Time;
 use crate::watermark::WatermarkCopy;
 
@@ -67,15 +75,34 @@ pub struct Turn<'a> {
     jobs: HashMap<String, Loaded<JobState>>,
     once: HashMap<String, Option<RunId>>,
     watermarks: HashMap<String, Loaded<WatermarkCopy>>,
+    /// For each job, the runs that this turn has accepted, and the bytes of their inputs.
+    accepted: HashMap<String, (i64, i64)>,
     /// `None` for one that has left.
     workers: HashMap<String, Option<Worker>>,
     writes: Writes,
+    /// Of the command that is being carried out.
+    caller: Option<Caller>,
+    trace: String,
 }
 
 impl<'a> Turn<'a> {
     pub fn new(shared: &'a Shared, db: &'a mut Db, now: Time, last_run: RunId) -> Self {
         let (runs, jobs, once, watermarks, workers, writes) = Default::default();
-        Self { shared, db, now, last_run, runs, jobs, once, watermarks, workers, writes }
+        Self {
+            shared,
+            db,
+            now,
+            last_run,
+            runs,
+            jobs,
+            once,
+            watermarks,
+            workers,
+            writes,
+            accepted: HashMap::new(),
+            caller: None,
+            trace: String::new(),
+        }
     }
 
     /// Loads whatever of `needs` is not here yet.
@@ -137,9 +164,13 @@ impl<'a> Turn<'a> {
         found.ok_or_else(|| StoreError::Unusable(format!("version {version} of the job `{job}` is missing")))
     }
 
+    /// If the caller reaches it.
     async fn current_definition(&mut self, job: &str) -> Result<Arc<Definition>, Fault> {
+        self.permit(|caller| caller.reach_job(&JobState { name: job.to_owned(), ..JobState::default() }))?;
         let version = self.job(job)?.version;
-        Ok(self.definition(job, version).await?)
+        let definition = self.definition(job, version).await?;
+        self.permit(|caller| caller.reach_excerpt(&definition.file))?;
+        Ok(definition)
     }
 
     async fn watermark(&mut self, blank: WatermarkCopy) -> Result<&mut WatermarkCopy> {
@@ -160,7 +191,9 @@ impl<'a> Turn<'a> {
     }
 
     /// Adds a run that was made with `next_id`.
-    fn add(&mut self, run: Run) -> RunId {
+    fn add(&mut self, mut run: Run) -> RunId {
+        run.by = self.caller.as_ref().map(|caller| caller.name().to_owned()).unwrap_or_default();
+        run.trace = telemetry::past_span("run", &self.trace, SystemTime::now(), &run.job, run.id);
         self.last_run = run.id;
         self.once.extend(run.once.clone().map(|once| (once, Some(run.id))));
         self.runs.insert(run.id, Loaded { before: None, now: run });
@@ -169,10 +202,7 @@ impl<'a> Turn<'a> {
 
     /// Tells the log and the webhooks of the runs that have ended in this turn.
     async fn announce(&mut self) -> Result<()> {
-        let has_just_ended = |run: &&Loaded<Run>| {
-            run.now.finished_at.is_some()
-                && run.before.as_ref().is_none_or(|before| before.finished_at != run.now.finished_at)
-        };
+        let has_just_ended = |run: &&Loaded<Run>| run.now.has_ended_since(run.before.as_ref());
         let mut needs = Needs::default();
         for Run { id, job, state, reason, notify, .. } in
             self.runs.values().filter(has_just_ended).map(|run| &run.now)
@@ -201,7 +231,9 @@ impl<'a> Turn<'a> {
         self.admit().await?;
         let Self { shared, db, now, mut runs, jobs, watermarks, workers, mut writes, .. } = self;
         let (mut outgoing, mut due, mut changed, mut seats_left) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        let mut sums = Sums::default();
         for run in runs.values_mut() {
+            sums.add(run.before.as_ref(), &run.now, now);
             for (number, task) in (0..)
                 .zip(&mut run.now.tasks)
                 .filter(|(_, task)| task.stage == Stage::Outbox && task.due_at.is_none())
@@ -231,7 +263,9 @@ impl<'a> Turn<'a> {
                 None => writes.delete(Table::Workers, name),
             }
         }
+        writes.sums(sums, now);
         db.commit(writes).await?;
+        runs.values().for_each(|run| shared.metrics.count(run.before.as_ref(), &run.now));
         shared.outbox.send(outgoing);
         shared.clock.expect(due.into_iter().min());
         shared.watchers.wake(&changed);

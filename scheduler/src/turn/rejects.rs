@@ -11,7 +11,6 @@ use tonic::Status;
 use super::{Needs, Turn};
 use crate::run::{Run, RunId, Task};
 use crate::sequencer::{Command, Fault};
-use crate::store::StoreError;
 
 const STATES: [&str; 4] = ["open", "loaded", "resolved", "superseded"];
 const MOST_AT_ONCE: usize = 1000;
@@ -58,6 +57,15 @@ impl Command for RejectsRequest {
             errand(self.action).map_err(Status::invalid_argument)?,
             turn.current_definition(&self.job).await?,
         );
+        let verb = match errand {
+            Errand::List { .. } => None,
+            Errand::Retry { .. } => Some("retry"),
+            Errand::Resolve { .. } => Some("resolve"),
+        };
+        turn.permit(|caller| {
+            verb.filter(|_| !caller.operates())
+                .map_or(Ok(()), |verb| Err(caller.denied(format!("{verb} rejects"))))
+        })?;
         let (job, file, id) = (definition.job(), &definition.file, turn.next_id());
         let context = task::context(job, &self.job, id, &job.params, turn.now.utc());
         let mut tasks: Vec<Task> = Vec::new();
@@ -74,23 +82,16 @@ impl Command for RejectsRequest {
             };
             let spec = TaskSpec { work, connections, context: context.clone(), input: None };
 
-            let (errand, writes) = (
-                Some(serde_json::to_value(spec).map_err(StoreError::from)?),
-                matches!(errand, Errand::Retry { .. }),
-            );
+            let writes = matches!(errand, Errand::Retry { .. });
             // In the job's order, since a later step's rows may refer to an earlier one's.
             let after = Vec::from_iter((tasks.len() as u32).checked_sub(1).filter(|_| writes));
-            tasks.push(Task {
-                step: name.clone(),
-                pool: job.pool().to_owned(),
-                errand,
-                writes,
-                after,
-                ..Task::default()
-            });
+            tasks.push(Task { writes, after, ..super::inspect::errand(name, job.pool(), &spec)? });
         }
         match self.step.as_str() {
             _ if !tasks.is_empty() => {
+                if let Some(verb) = verb {
+                    turn.audit(format!("had run {id} {verb} rejects of {}", self.job))?;
+                }
                 Ok(turn.add(Run::without_job(id, "(rejects)", job.timeout, tasks, turn.now)))
             }
             "" => Err(Status::failed_precondition(format!(

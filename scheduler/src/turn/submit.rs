@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use chrono::{DateTime, NaiveDate, TimeDelta, Utc};
 use chrono_tz::Tz;
-use sha2::{Digest, Sha256};
+
 use tideload_common::calendar::{Calendar, instant};
 use tideload_proto::{BackfillRequest, MAX_INPUT_BYTES, SubmitRunRequest, Trigger};
 use tonic::Status;
@@ -14,6 +14,7 @@ use crate::run::{Run, RunId, Start};
 use crate::sequencer::{Command, Fault};
 
 const MAX_KEY_BYTES: usize = 256;
+const MAX_BACKLOG_BYTES: i64 = 4 << 30;
 const MAX_BACKFILL_RUNS: usize = 10_000;
 
 fn once(job: &str, key: &str) -> Result<Option<String>, Status> {
@@ -27,7 +28,7 @@ fn once(job: &str, key: &str) -> Result<Option<String>, Status> {
 
 impl Turn<'_> {
     /// Makes the run, or finds the one that an earlier call with the same key made.
-    fn start(&mut self, definition: &Definition, start: Start) -> Result<RunId, Status> {
+    fn start(&mut self, definition: &Definition, start: Start, input_bytes: i64) -> Result<RunId, Status> {
         if let Some(id) = start.once.as_ref().and_then(|once| *self.once.get(once)?) {
             let earlier = self.run(id)?;
             let same_params = earlier.version != definition.version || earlier.params == start.params;
@@ -39,7 +40,33 @@ impl Turn<'_> {
             return Ok(id);
         }
         let run = Run::new(self.next_id(), definition, start, self.now).map_err(Status::invalid_argument)?;
-        Ok(self.add(run))
+        self.check_room(definition.name(), 1, input_bytes)?;
+        let accepted = self.accepted.entry(run.job.clone()).or_default();
+        *accepted = (accepted.0 + 1, accepted.1 + input_bytes);
+        Ok(self.add(Run { input_bytes, ..run }))
+    }
+
+    fn check_room(&mut self, job: &str, runs: usize, input_bytes: i64) -> Result<(), Status> {
+        let (stored, accepted, most) = (
+            self.job(job)?.summary,
+            self.accepted.get(job).copied().unwrap_or_default(),
+            self.shared.settings.max_backlog,
+        );
+        let full = |limit: String| {
+            Err(Status::resource_exhausted(format!(
+                "the backlog of `{job}` is full: {limit}; try again when some have ended"
+            )))
+        };
+        if stored.unfinished + accepted.0 + runs as i64 > most.into() {
+            return full(format!("at most {most} of its runs may be unfinished"));
+        }
+        if stored.input_bytes + accepted.1 + input_bytes > MAX_BACKLOG_BYTES {
+            return full(format!(
+                "its unfinished runs may hold at most {} GiB of input",
+                MAX_BACKLOG_BYTES >> 30
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -64,14 +91,20 @@ impl Command for SubmitRunRequest {
                 MAX_INPUT_BYTES >> 20
             )),
             Some(_) if !takes_input => Some(format!("no step of `{}` has `from: input`", self.job)),
-            None if takes_input => Some(format!("`{}` reads `input`; give --input FILE", self.job)),
+            None if takes_input => {
+                Some(format!("`{}` reads `input`; send its records, or give --input FILE", self.job))
+            }
             _ => None,
         };
         problem.map_or(Ok(()), |problem| Err(Status::invalid_argument(problem)))?;
-        let input = self
-            .input
-            .as_ref()
-            .map(|input| Sha256::digest(input).iter().map(|byte| format!("{byte:02x}")).collect());
+        turn.permit(|caller| {
+            if self.full_refresh && !caller.operates() {
+                Err(caller.denied("ask for a full refresh"))
+            } else {
+                Ok(())
+            }
+        })?;
+        let input = self.input.as_deref().map(crate::access::tokens::hash);
         let id = turn.start(
             &definition,
             Start {
@@ -82,6 +115,7 @@ impl Command for SubmitRunRequest {
                 once,
                 input,
             },
+            self.input.as_ref().map_or(0, |input| input.len() as i64),
         )?;
         if let Some(input) = self.input {
             let sql = "insert into inputs (run, body) values ($1, $2) on conflict do nothing";
@@ -133,10 +167,13 @@ impl Command for Backfill {
         .await?;
         let has_more = self.made + starts.len() < times.len();
         // The runs differ only in their dates, so if one is refused, it is the first.
-        Ok((
-            starts.into_iter().map(|start| turn.start(&definition, start)).collect::<Result<_, _>>()?,
-            has_more,
-        ))
+        turn.check_room(&job, times.len() - self.made, 0)?;
+        let runs =
+            starts.into_iter().map(|start| turn.start(&definition, start, 0)).collect::<Result<_, _>>()?;
+        if self.made == 0 {
+            turn.audit(format!("backfilled {job} from {from} to {to}"))?;
+        }
+        Ok((runs, has_more))
     }
 }
 

@@ -150,6 +150,18 @@ impl Cluster {
         }
     }
 
+    /// All that is in the store, as text.
+    pub fn stored(&self) -> String {
+        let url = self.setting("TIDELOAD_DATABASE_URL");
+        if url.starts_with("postgres") {
+            return Db::at(url).rows("select schema_to_xml('tideload_scheduler', true, false, '')").concat();
+        }
+        String::from_utf8_lossy(
+            &["store.db", "store.db-wal"].map(|name| std::fs::read(self.path(name)).unwrap()).concat(),
+        )
+        .into_owned()
+    }
+
     /// Starts those that do not run, all at once, and does not wait for them.
     pub fn spawn_schedulers(&mut self) {
         for (scheduler, port) in self.schedulers.iter_mut().zip(&self.ports) {
@@ -174,6 +186,18 @@ impl Cluster {
             stream.read_to_string(&mut response)
         });
         response
+    }
+
+    /// A request to the first scheduler, with no token, that follows no redirect.
+    pub fn http(&self, method: &str, path: &str) -> reqwest::blocking::RequestBuilder {
+        super::http_client()
+            .request(method.parse().unwrap(), format!("http://127.0.0.1:{}{path}", self.ports[0]))
+    }
+
+    /// The secret of a new token.
+    #[track_caller]
+    pub fn token(&self, words: &str) -> String {
+        self.call(&format!("tokens create {words}")).ok().trim().to_owned()
     }
 
     pub fn worker(&self) -> Process {

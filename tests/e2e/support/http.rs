@@ -46,6 +46,11 @@ impl Request {
         self.headers.get(name).map_or("", String::as_str)
     }
 
+    /// As text.
+    pub fn whole(&self) -> String {
+        format!("{} {:?} {:?} {}", self.path, self.query, self.headers, String::from_utf8_lossy(&self.body))
+    }
+
     fn read(stream: &TcpStream) -> Option<Self> {
         let mut reader = BufReader::new(stream);
         let head: Vec<String> =

@@ -1,5 +1,6 @@
 //! What the tests share: servers, databases, a folder to run the binary in, and a cluster.
 
+mod browser;
 mod buckets;
 mod cluster;
 mod database;
@@ -11,6 +12,7 @@ mod webhook;
 
 use std::time::{Duration, Instant};
 
+pub use browser::Browser;
 pub use buckets::Lake;
 pub use cluster::{Cluster, Process, Store};
 pub use database::Db;
@@ -19,6 +21,12 @@ pub use greenplum::Greenplum;
 pub use http::{Request, Response, Server, form};
 pub use servers::{Broker, MariaDb, Postgres, free_port};
 pub use webhook::Webhook;
+
+pub fn http_client() -> reqwest::blocking::Client {
+    let client =
+        reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).timeout(Duration::from_secs(120));
+    client.redirect(reqwest::redirect::Policy::none()).build().unwrap()
+}
 
 /// Waits for `probe` to give something. The limit is there to end a test that hangs, not to time it.
 #[track_caller]

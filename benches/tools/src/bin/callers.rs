@@ -16,7 +16,11 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let (runs, callers, pause, lanes): (u32, u32, u64, u32) =
         (runs.parse()?, callers.parse()?, pause.parse()?, lanes.parse()?);
-    let client = &Client::new(&std::env::var("TIDELOAD_SERVER")?, &std::env::var("TIDELOAD_TOKEN")?)?;
+    let client = &Client::new(
+        &std::env::var("TIDELOAD_SERVER")?,
+        &std::env::var("TIDELOAD_TOKEN")?,
+        &Default::default(),
+    )?;
     let is_unfinished = async |state: RunState| {
         let request = &ListRunsRequest {
             job: job.clone(),

@@ -3,11 +3,11 @@
 use serde_json_path::JsonPath;
 
 use super::Check;
-use crate::definition::{Connection, Destination, HttpMethod, Mode, Passwords, Source};
+use crate::definition::{Connection, Destination, HttpMethod, Mode, Source};
 use crate::location::{self, Location};
 
 impl Check<'_> {
-    pub(super) fn access(&mut self, connection: &Connection, passwords: Passwords) {
+    pub(super) fn access(&mut self, connection: &Connection) {
         if connection.rate_limit.is_some_and(|rate| !(0.001..=1e6).contains(&rate)) {
             self.refuse(&["rate_limit"], "`rate_limit` is a number of requests a second, from 0.001 on");
         }
@@ -25,9 +25,8 @@ impl Check<'_> {
         }
         for secret in auth.secrets() {
             self.require(&["auth"], location::check_placeholders(secret));
-            if passwords == Passwords::Refused && !secret.contains("${") {
-                self.refuse(&["auth"], "this holds a secret, which the scheduler would store").help =
-                    Some("write ${NAME} or ${file:PATH} in its place; the worker reads it".to_owned());
+            if !secret.contains("${") {
+                self.refuse_secret(&["auth"], "this holds a secret");
             }
         }
         let keys = ["auth", "oauth2", "token_store"];
@@ -46,6 +45,15 @@ impl Check<'_> {
     }
 
     pub(super) fn request(&mut self, from: &Source) {
+        let named = from.headers.iter().chain(&from.params);
+        if let Some((name, _)) =
+            named.into_iter().find(|(name, value)| location::names_secret(name) && !value.contains("{{"))
+        {
+            self.refuse_secret(
+                &["from"],
+                &format!("`{name}` belongs in the connection's `auth`: it holds a secret"),
+            );
+        }
         let paginate = from.paginate.clone().unwrap_or_default();
         for (key, path) in
             [("records", &from.records), ("paginate", &paginate.cursor), ("paginate", &paginate.next_url)]

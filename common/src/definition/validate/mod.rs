@@ -6,7 +6,8 @@ mod rows;
 
 use std::collections::BTreeSet;
 
-use super::{Action, Connection, Job, JobFile, Passwords, Problem, Step, timezone};
+use super::problem::WOULD_STORE;
+use super::{Action, Connection, INVOKED, Job, JobFile, Passwords, Problem, Step, timezone};
 use crate::location::{self, Location};
 use crate::{suggest, template};
 
@@ -20,17 +21,17 @@ pub fn is_name(name: &str) -> bool {
 }
 
 pub fn problems(file: &JobFile, passwords: Passwords) -> Vec<Problem> {
-    let mut check = Check { file, path: Vec::new(), problems: Vec::new() };
+    let mut check = Check { file, passwords, path: Vec::new(), problems: Vec::new() };
     if file.jobs.is_empty() && file.connections.is_empty() {
         check.refuse(&[], "this file defines no job").help = Some("start it with `jobs:`".to_owned());
     }
     for (name, connection) in &file.connections {
-        check.within("connections", name, |check| check.connection(connection, passwords));
+        check.within("connections", name, |check| check.connection(name, connection));
     }
     for (name, import) in &file.imports {
         check.within("imports", name, |check| check.standalone(import));
     }
-    for (name, job) in &file.jobs {
+    for (name, job) in file.jobs.iter().filter(|(name, job)| !(job.ad_hoc && name.starts_with(INVOKED))) {
         check.within("jobs", name, |check| check.job(job));
     }
     check.problems
@@ -38,6 +39,7 @@ pub fn problems(file: &JobFile, passwords: Passwords) -> Vec<Problem> {
 
 struct Check<'a> {
     file: &'a JobFile,
+    passwords: Passwords,
     path: Vec<String>,
     problems: Vec<Problem>,
 }
@@ -46,6 +48,13 @@ impl Check<'_> {
     fn refuse(&mut self, keys: &[&str], message: impl Into<String>) -> &mut Problem {
         let path = self.path.iter().cloned().chain(keys.iter().map(|&key| key.to_owned())).collect();
         self.problems.push_mut(Problem { message: message.into(), path, ..Problem::default() })
+    }
+
+    fn refuse_secret(&mut self, keys: &[&str], what: &str) {
+        if self.passwords == Passwords::Refused {
+            self.refuse(keys, format!("{what}, {WOULD_STORE}")).help =
+                Some("write ${NAME} or ${file:PATH} in its place; the worker reads it".to_owned());
+        }
     }
 
     fn require<T>(&mut self, keys: &[&str], result: Result<T, String>) {
@@ -74,15 +83,19 @@ impl Check<'_> {
         }
     }
 
-    fn connection(&mut self, connection: &Connection, passwords: Passwords) {
+    fn connection(&mut self, name: &str, connection: &Connection) {
+        let is_webhook =
+            self.file.jobs.values().flat_map(|job| &job.notify).any(|notify| notify.connection == name);
+        if is_webhook && location::has_literal_path(&connection.url) {
+            self.refuse_secret(&["url"], "a webhook's URL is a secret");
+        }
         let location = Location::foresee(&connection.url).transpose();
         self.require(&["url"], location::check_placeholders(&connection.url).and(location));
-        if passwords == Passwords::Refused && location::has_literal_password(&connection.url) {
-            self.refuse(&["url"], "this URL holds a password, which the scheduler would store").help =
-                Some("write ${NAME} or ${file:PATH} in its place; the worker reads it".to_owned());
+        if location::has_literal_password(&connection.url) {
+            self.refuse_secret(&["url"], "this URL holds a password");
         }
         self.at_least_one("max_concurrency", connection.max_concurrency);
-        self.access(connection, passwords);
+        self.access(connection);
         for name in connection.views.iter().filter(|(_, sql)| sql.contains("{{")).map(|(name, _)| name) {
             self.refuse(&["views", name], "a view is not a template; put the value in the step's `where`");
         }
@@ -130,6 +143,16 @@ impl Check<'_> {
             self.refuse(&["timeout"], "`timeout` must be more than zero; leave it out for none");
         }
         self.name(&["pool"], job.pool());
+        if !job.connections.is_empty() {
+            for name in
+                self.file.excerpt("", job).connections.keys().filter(|name| !job.connections.contains(name))
+            {
+                self.refuse(
+                    &["connections"],
+                    format!("this job uses the connection `{name}`, and is limited to others"),
+                );
+            }
+        }
         for (n, notify) in job.notify.iter().enumerate() {
             let keys = ["notify", &n.to_string(), "connection"];
             if self.uses(&keys, &notify.connection, false).is_some_and(|at| !matches!(at, Location::Http(_)))

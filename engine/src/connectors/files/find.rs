@@ -283,7 +283,8 @@ pub fn find(shelf: &Shelf, pattern: &str, format: Option<Format>) -> Result<Vec<
                 && (!DRAFTS.contains(&word.as_str()) || word == extension(Path::new(pattern)))
         });
     }
-    files.retain(|file| !Path::new(&file.name).components().any(|part| part.as_os_str() == "_tideload"));
+    // A pattern such as `.*` matches `..` too.
+    files.retain(|file| !file.name.split('/').any(|part| ["_tideload", ".."].contains(&part)));
     files
         .into_iter()
         .map(|file| Ok(Found { format: format.map_or_else(|| file.recognise(), Ok)?, ..file }))

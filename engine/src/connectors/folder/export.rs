@@ -23,8 +23,7 @@ pub fn export<const N: usize>(names: [&str; N], rows: &[[String; N]], path: &Pat
     }
     let safe = |text: &String| match extension == "csv" {
         _ if text.is_empty() => None,
-        true if text.trim_start().starts_with(['=', '+', '-', '@']) => Some(format!("'{text}")),
-        true => Some(text.clone()),
+        true => Some(tideload_common::spreadsheet::as_text(text)),
         false => Some(text.chars().take(MOST_CHARACTERS).collect()),
     };
     let column =

@@ -190,14 +190,22 @@ impl Log {
     fn last(&self) -> Result<(u64, Manifest)> {
         loop {
             let Some(number) = self.numbers()?.into_iter().max() else { return Ok((0, Manifest::default())) };
-            let Some(mut manifest) = self.decoded::<Manifest>(&self.manifest(number))? else { continue };
-            if manifest.format != FORMAT {
-                let message = format!(
-                    "{} has format {}, and this release reads format {FORMAT}",
-                    self.folder, manifest.format
-                );
+            // The format comes first, since nothing else of a later one may be as it is here.
+            #[derive(Deserialize)]
+            struct Start {
+                format: u32,
+            }
+            let decoded = self.decoded::<Manifest>(&self.manifest(number));
+            let format = match &decoded {
+                Ok(manifest) => manifest.as_ref().map(|manifest| manifest.format),
+                Err(_) => self.decoded::<Start>(&self.manifest(number))?.map(|start| start.format),
+            };
+            if let Some(format) = format.filter(|&format| format != FORMAT) {
+                let message =
+                    format!("{} has format {format}, and this release reads format {FORMAT}", self.folder);
                 return Err(Error::new(ErrorKind::Refused, message).help("upgrade Tideload"));
             }
+            let Some(mut manifest) = decoded? else { continue };
             manifest.commit.take().iter().try_for_each(|commit| self.finish(commit))?;
             return Ok((number, manifest));
         }

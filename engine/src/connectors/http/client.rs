@@ -88,7 +88,9 @@ impl Request {
         if !path.is_empty() {
             url.set_path(&format!("{root}/{}", path.trim_start_matches('/')));
         }
-        if path.split('/').any(|part| part == "..") || path.contains("://") || !url.path().starts_with(&root)
+        if path.split('/').any(|part| part == "..")
+            || path.contains("://")
+            || !format!("{}/", url.path()).starts_with(&format!("{root}/"))
         {
             return Err(Error::definition(format!("the path {path:?} leads outside the connection's URL")));
         }

@@ -145,7 +145,7 @@ impl Reader {
     pub async fn open(url: &str, selection: Selection, attempt: Arc<Attempt>) -> Result<Self> {
         let link = Arc::new(Link::open(url).await?);
         link.run("set session transaction isolation level repeatable read, read only").await?;
-        let (mut shape, mut estimated_rows) = (Shape::at(&link.name), 0);
+        let (mut shape, mut estimated_rows) = (Shape { most_sought: 20_000, ..Shape::at(&link.name) }, 0);
         if let Relation::Table(name) = &selection.relation {
             let table = catalog::table(&link, name).await?;
             if !table.target.exists {

@@ -185,6 +185,10 @@ impl Session for MySqlSession {
         Ok(Some(Box::new(self.sibling(number).await?)))
     }
 
+    fn awaits_each_write(&self) -> bool {
+        true
+    }
+
     async fn create_work_schema(&self) -> Result<()> {
         if self
             .link

@@ -37,9 +37,9 @@ pub async fn table(link: &Link, typed: &str) -> Result<Table> {
     let name = TableName::parse(typed)?;
     name.schema.iter().chain([&name.table]).try_for_each(|part| check_length(part))?;
     let params = [name.table.as_str(), name.schema.as_deref().unwrap_or_default()];
-    let mut found = link.query(&lookup(""), &params).await?;
+    let mut found = link.query_often(&lookup(""), &params).await?;
     if found.is_empty() && !name.is_quoted {
-        found = link.query(&lookup("lower"), &params).await?;
+        found = link.query_often(&lookup("lower"), &params).await?;
         if let [one, other, ..] = &found[..]
             && one[1] == other[1]
         {
@@ -119,7 +119,7 @@ pub async fn type_names(
     let sql = "select format_type(t.oid, t.modifier), format_type(t.oid, -1)
                from unnest($1::oid[], $2::int[]) with ordinality as t(oid, modifier, n) order by t.n";
     let rows = link
-        .query(sql, &[&format!("{{{}}}", oids.join(",")), &format!("{{{}}}", modifiers.join(","))])
+        .query_often(sql, &[&format!("{{{}}}", oids.join(",")), &format!("{{{}}}", modifiers.join(","))])
         .await?;
     Ok(rows
         .into_iter()
@@ -160,7 +160,7 @@ async fn describe_table(link: &Link, oid: &str, target: &mut Target) -> Result<(
     let (params, all) = ([oid], format!("select * from {}", target.sql()));
     let own = async { self::columns(link, &link.call(link.client().prepare(&all)).await?).await };
     let (own, columns, indexes) =
-        futures::try_join!(own, link.query(columns, &params), link.query(indexes, &params))?;
+        futures::try_join!(own, link.query_often(columns, &params), link.query_often(indexes, &params))?;
     target.columns = own;
     for (index, (column, row)) in target.columns.iter_mut().zip(&columns).enumerate() {
         let [_, not_null, is_generated] = texts(row);

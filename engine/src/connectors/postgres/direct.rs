@@ -43,7 +43,7 @@ pub async fn is_possible(link: &Link, plan: &Plan) -> Result<bool> {
     };
     Ok(!link.home().is_greenplum
         && plan.sources.iter().zip(&plan.columns).all(is_in_its_type)
-        && link.query_row(TAKES_COPY, &[&plan.target.sql()]).await? == ["true"])
+        && link.query_often(TAKES_COPY, &[&plan.target.sql()]).await? == [[Some("true".to_owned())]])
 }
 
 /// In the transaction. `twin` is the name for one, if the target is to be replaced.

@@ -8,12 +8,13 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
+use futures::TryStreamExt;
 use futures::future::poll_fn;
 use futures::task::AtomicWaker;
 use tokio::task::{AbortHandle, JoinHandle};
 use tokio::time::timeout;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
-use tokio_postgres::{AsyncMessage, Client, SimpleQueryMessage};
+use tokio_postgres::{AsyncMessage, Client, Row, SimpleQueryMessage, Statement};
 
 use super::binary;
 use super::connect::{CONNECT_TIMEOUT, Settings};
@@ -76,6 +77,9 @@ struct Connection {
     /// Whose log the server's notices go to.
     listener: Arc<Mutex<Weak<Attempt>>>,
     home: Home,
+    /// Those of `query_often`, by their text.
+    prepared: Mutex<HashMap<String, Statement>>,
+    was_lent: bool,
     brake: Arc<Brake>,
 }
 
@@ -99,7 +103,8 @@ impl Server {
     /// A connection whose `application_name` is `role` and the attempt's tag.
     pub async fn link(self: &Arc<Self>, role: &str, attempt: &Attempt) -> Result<Link> {
         let name = format!("set application_name = '{role}{}'", attempt.tag());
-        let link = |connection| Link {
+        let link = |connection, is_reused| Link {
+            is_reused,
             server: self.clone(),
             connection: Some(connection),
             holds: 0.into(),
@@ -112,7 +117,8 @@ impl Server {
         }
         let idle = lock(&self.idle).pop();
         if let Some((connection, _)) = idle {
-            let link = link(connection);
+            let is_ours = !connection.was_lent;
+            let link = link(connection, is_ours);
             if let Ok(Ok(())) = timeout(CONNECT_TIMEOUT, link.script(&name)).await {
                 return Ok(link);
             }
@@ -121,7 +127,9 @@ impl Server {
         }
         let patience = self.settings.config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
         match timeout(patience, self.connect(&name)).await {
-            Ok(connection) => connection.map(link).map_err(|error| translate(&error, self.name())),
+            Ok(connection) => connection
+                .map(|connection| link(connection, false))
+                .map_err(|error| translate(&error, self.name())),
             Err(_) => Err(Error::unavailable(format!(
                 "cannot reach {}: no answer in {}s",
                 self.name(),
@@ -180,7 +188,15 @@ impl Server {
                 };
             }
         }
-        Ok(Connection { client, driver: driver.abort_handle(), listener, home, brake })
+        Ok(Connection {
+            client,
+            driver: driver.abort_handle(),
+            listener,
+            home,
+            prepared: Mutex::default(),
+            was_lent: false,
+            brake,
+        })
     }
 
     fn keep(self: Arc<Self>, connection: Connection) {
@@ -206,6 +222,8 @@ pub struct Link {
     connection: Option<Connection>,
     holds: AtomicUsize,
     is_altered: AtomicBool,
+    /// It has come from the pool, and has run nothing but our own SQL, which leaves prepared statements alone.
+    is_reused: bool,
 }
 
 impl Link {
@@ -265,12 +283,28 @@ impl Link {
     /// Gives every value in its text form.
     pub async fn query(&self, sql: &str, params: &[&str]) -> Result<Vec<Vec<Option<String>>>> {
         let params: Vec<_> = params.iter().map(|&text| Text(Some(text))).collect();
-        let rows = self.call(self.client().query_typed(sql, &untyped(&params))).await?;
-        let text = |row, column| {
-            binary::read(row, column, |value| value.to_text())
-                .ok_or_else(|| Error::internal("a column has no text form"))
-        };
-        rows.iter().map(|row| (0..row.len()).map(|column| text(row, column)).collect()).collect()
+        texts(&self.call(self.client().query_typed(sql, &untyped(&params))).await?)
+    }
+
+    /// The same, for a query of the catalog that costs more to plan than to run. A connection that is
+    /// asked it again prepares it.
+    pub async fn query_often(&self, sql: &str, params: &[&str]) -> Result<Vec<Vec<Option<String>>>> {
+        if !self.is_reused || self.is_altered.load(SeqCst) {
+            return self.query(sql, params).await;
+        }
+        let (kept, params) =
+            (&self.connection().prepared, Vec::from_iter(params.iter().map(|&text| Text(Some(text)))));
+        let known = lock(kept).get(sql).cloned();
+        let statement =
+            if let Some(known) = known { known } else { self.call(self.client().prepare(sql)).await? };
+        lock(kept).insert(sql.to_owned(), statement.clone());
+        texts(
+            &self
+                .call(async {
+                    self.client().query_raw(&statement, params).await?.try_collect::<Vec<_>>().await
+                })
+                .await?,
+        )
     }
 
     /// The first row, with NULL as empty text.
@@ -306,7 +340,7 @@ impl Drop for Link {
             runtime.spawn(async move {
                 let reset = format!("{RESET}; {SETTINGS}");
                 if let Ok(Ok(())) = timeout(CONNECT_TIMEOUT, connection.client.batch_execute(&reset)).await {
-                    server.keep(connection);
+                    server.keep(Connection { was_lent: true, ..connection });
                 }
             });
         } else {
@@ -338,6 +372,14 @@ impl ToSql for Text<'_> {
     }
 
     to_sql_checked!();
+}
+
+fn texts(rows: &[Row]) -> Result<Vec<Vec<Option<String>>>> {
+    let text = |row, column| {
+        binary::read(row, column, |value| value.to_text())
+            .ok_or_else(|| Error::internal("a column has no text form"))
+    };
+    rows.iter().map(|row| (0..row.len()).map(|column| text(row, column)).collect()).collect()
 }
 
 fn untyped<'a>(params: &'a [Text<'a>]) -> Vec<(&'a (dyn ToSql + Sync), Type)> {

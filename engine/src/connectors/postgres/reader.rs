@@ -4,6 +4,8 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::FutureExt;
+use futures::future::OptionFuture;
 use tideload_common::position::Position;
 
 use super::catalog;
@@ -48,10 +50,18 @@ impl Reader {
         if attempt.number > 1 {
             link.end_attempts(READING, &attempt, attempt.number).await?;
         }
-        let mut shape = Shape { encoding: Some(Encoding::Postgres), ..Shape::at(link.server.name()) };
+        let mut shape = Shape {
+            encoding: Some(Encoding::Postgres),
+            most_sought: 20_000,
+            ..Shape::at(link.server.name())
+        };
         let (mut pages, mut estimated_rows, mut is_copy) = (0, 0, false);
-        if let Relation::Table(name) = &selection.relation {
-            let table = catalog::table(&link, name).await?;
+        let name = if let Relation::Table(name) = &selection.relation { Some(name) } else { None };
+        let ([in_recovery, zone], table) = futures::try_join!(
+            link.query_row("select pg_is_in_recovery(), current_setting('TimeZone')", &[]),
+            OptionFuture::from(name.map(|name| catalog::table(&link, name))).map(Option::transpose),
+        )?;
+        if let Some(table) = table {
             if !table.target.exists {
                 return Err(table.target.is_missing(&shape.origin, catalog::tables(&link).await?));
             }
@@ -83,8 +93,7 @@ impl Reader {
             Some(_) => format!("(current_setting('tideload.value_{n}')::{})", types[n - 1].1),
             None => format!("(null::{})", types[n - 1].1),
         });
-        let [in_recovery, zone] =
-            link.query_row("select pg_is_in_recovery(), current_setting('TimeZone')", &[]).await?;
+
         // The text of a range or an array of instants follows the session's zone. That is ours to
         // set unless SQL of the user's may depend on it, and otherwise part of what is selected.
         let shows_zone = |native: &Native| {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
-use futures::try_join;
+use futures::future::poll_immediate;
+
 use tideload_common::definition::Mode;
 use tideload_common::template::BoundSql;
 use xxhash_rust::xxh3::xxh3_64;
@@ -155,6 +156,12 @@ impl Session for PostgresSession {
         self.link.query(sql, params).await
     }
 
+    async fn post(&self, sql: &str) -> Result<()> {
+        // It is sent when it is first polled.
+        poll_immediate(self.link.client().batch_execute(sql)).await;
+        Ok(())
+    }
+
     async fn run(&self, statement: &BoundSql) -> Result<Returned> {
         let repeats = self.link.lend_to_user(&self.attempt);
         self.statements.run(&self.link, statement, repeats, self.in_transaction.load(Relaxed)).await
@@ -249,8 +256,7 @@ impl Session for PostgresSession {
     }
 
     async fn takes_directly(&self, plan: &Plan) -> Result<bool> {
-        let (_, is_possible) = try_join!(self.sweep(0), direct::is_possible(&self.link, plan))?;
-        Ok(is_possible)
+        direct::is_possible(&self.link, plan).await
     }
 
     async fn replace_directly(&self, plan: &Plan, staging: &Staging) -> Result<u64> {

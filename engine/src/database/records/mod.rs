@@ -147,7 +147,8 @@ impl Records {
                     .account(
                         load,
                         places.into_iter().map(|place| Refused { place, ..Refused::default() }).collect(),
-                        &outcome.counts,
+                        &{ outcome.counts },
+                        &mut outcome,
                     )
                     .await
                     .map(|()| outcome)

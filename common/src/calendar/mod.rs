@@ -1,11 +1,15 @@
 //! When a cron expression fires. The `cron` crate parses and iterates over wall-clock times; this
 //! file adds crontab's meaning: its day numbers, "either day field", and daylight saving.
 
+mod words;
+
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use chrono::{DateTime, MappedLocalTime, Offset, TimeDelta, TimeZone, Timelike, Utc};
 use chrono_tz::Tz;
+
+pub use words::in_words;
 
 use crate::position::Position;
 
@@ -22,21 +26,26 @@ pub struct Calendar {
     zone: Tz,
 }
 
+/// With seconds first, if it is an expression at all.
+fn fields(expression: &str) -> Vec<&str> {
+    let expanded = match expression.trim().to_lowercase().as_str() {
+        "@hourly" => "0 * * * *",
+        "@daily" | "@midnight" => "0 0 * * *",
+        "@weekly" => "0 0 * * 0",
+        "@monthly" => "0 0 1 * *",
+        "@yearly" | "@annually" => "0 0 1 1 *",
+        _ => expression,
+    };
+    let mut fields: Vec<&str> = expanded.split_whitespace().collect();
+    if fields.len() == 5 {
+        fields.insert(0, "0");
+    }
+    fields
+}
+
 impl Calendar {
     pub fn new(expression: &str, zone: Tz) -> Result<Self, String> {
-        let expanded = match expression.trim().to_lowercase().as_str() {
-            "@hourly" => "0 * * * *",
-            "@daily" | "@midnight" => "0 0 * * *",
-            "@weekly" => "0 0 * * 0",
-            "@monthly" => "0 0 1 * *",
-            "@yearly" | "@annually" => "0 0 1 1 *",
-            _ => expression,
-        };
-        let mut fields: Vec<&str> = expanded.split_whitespace().collect();
-        if fields.len() == 5 {
-            fields.insert(0, "0");
-        }
-        let [second, minute, hour, day, month, weekday] = fields[..] else {
+        let [second, minute, hour, day, month, weekday] = fields(expression)[..] else {
             return Err(format!(
                 "{expression:?} is not a cron expression: it needs five fields, or six with seconds first"
             ));
