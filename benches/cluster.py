@@ -1,4 +1,4 @@
-"""A Tideload scheduler and worker for runs.py, and what it measures of them."""
+"""A Tideload scheduler and worker for the benchmarks, and what they measure of them."""
 
 import json
 import os

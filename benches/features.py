@@ -4,6 +4,7 @@ Each goes through `load` and through a cluster, beside DuckDB or else the server
 """
 
 import json
+import os
 import statistics
 import sys
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from harness import ROOT, TIDELOAD, folder, mariadb, measure, postgres, print_ta
 from load_peers import duckdb_value
 
 LARGE, SMALL = 400_000, 1000
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 # Timestamps, UUIDs, floats, NULLs, and text with quotes, commas and line breaks.
 EVENTS = """create table events as select n::bigint as id, md5(n::text)::uuid as token,
     timestamp '2024-01-01' + n * interval '37.001 s' as at, sin(n) * 1000 as score,

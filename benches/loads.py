@@ -15,7 +15,7 @@ from pathlib import Path
 from harness import ROOT, TIDELOAD, folder, mariadb, measure, postgres, print_table, sql
 
 DATA = ROOT / "target/bench-data"
-ROUNDS = int(os.environ.get("ROUNDS", 3))
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 TABLES = 500
 # A tool that takes longer is timed once.
 SLOW_SECONDS = 5

@@ -8,6 +8,7 @@ use tideload_common::queue::MemoryQueue;
 use tideload_proto::{Client, Run, RunId, SubmitRunRequest};
 use tideload_scheduler::{Scheduler, Store};
 
+use crate::cli::DEFAULT_DATA_DIR;
 use crate::cli::DEFAULT_SLOTS;
 use crate::failure::{Failure, Result};
 use crate::follow::Follower;
@@ -32,6 +33,12 @@ pub struct Local {
 impl Local {
     pub async fn start(file: JobFile) -> Result<Self> {
         let queue = Arc::new(MemoryQueue::default());
+        // As the commands that have flags for these find them by default.
+        let setting = |name| std::env::var(name).ok();
+        tideload_common::location::protect(
+            [setting("TIDELOAD_DATA_DIR").unwrap_or(DEFAULT_DATA_DIR.to_owned()).into()],
+            setting("TIDELOAD_TOKEN"),
+        );
         let settings = tideload_scheduler::Settings {
             token: "local".to_owned(),
             tls: None,

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 pub use rejects::{Rejects, Whose};
-pub use settings::{Access, Broker, DEFAULT_SLOTS, Remote, Scheduling, Working};
+pub use settings::{Access, Broker, DEFAULT_DATA_DIR, DEFAULT_SLOTS, Remote, Scheduling, Working};
 use tideload_common::definition::DEFAULT_POOL;
 pub use tokens::Tokens;
 

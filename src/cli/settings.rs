@@ -13,7 +13,7 @@ pub struct Access {
     #[arg(long, env = "TIDELOAD_TOKEN", hide_env_values = true, global = true)]
     pub token: Option<String>,
     /// The data folder of `serve`
-    #[arg(long, env = "TIDELOAD_DATA_DIR", default_value = ".tideload", value_name = "DIR", global = true)]
+    #[arg(long, env = "TIDELOAD_DATA_DIR", default_value = DEFAULT_DATA_DIR, value_name = "DIR", global = true)]
     pub data_dir: PathBuf,
 }
 
@@ -84,6 +84,7 @@ pub struct Working {
     pub drain: Duration,
 }
 
+pub const DEFAULT_DATA_DIR: &str = ".tideload";
 pub const DEFAULT_SLOTS: u16 = 8;
 
 pub fn address(text: &str) -> Result<SocketAddr, &'static str> {

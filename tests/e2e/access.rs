@@ -130,8 +130,8 @@ fn a_limited_token_reaches_only_its_jobs_and_connections() {
         "jobs delete wages",
         "connections test pay",
         &format!("runs show {run}"),
-        &format!("cancel {run}"),
-        &format!("logs {run}"),
+        &format!("runs cancel {run}"),
+        &format!("runs logs {run}"),
     ] {
         call(words).fails(&["may not"]);
     }

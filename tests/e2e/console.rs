@@ -74,7 +74,7 @@ fn a_load_is_made_in_the_form_run_and_its_reject_corrected() {
     browser.press("Edit");
     browser.fill("//textarea", "jobs: { orders: { step: 1 } }");
     browser.press("Check");
-    browser.sees("//*[@role='alert'][contains(., 'job.yaml:1:') and contains(., 'steps')]");
+    browser.sees("//*[@role='alert'][contains(., 'line 1, column 19') and contains(., 'steps')]");
 }
 
 /// A signed-in visitor's requests.
@@ -125,9 +125,9 @@ fn pages_need_a_session_and_forms_its_key_and_its_role() {
     cluster.apply(
         "jobs:
   j: { schedule: '0 0 1 1 *', params: { p: 'x, y' }, steps: { s: { from: { connection: db, table: a, where: \"{{params.p}} <> ''\", incremental: at }, to: { connection: db, table: b, mode: upsert } } } }
-  r: { steps: { s: { from: input, on_bad_row: reject, max_rejects: 5, types: { n: integer }, record_url: '{{record.url}}', to: { connection: db, table: c, mode: append } } } }",
+  r: { steps: { s: { from: input, on_bad_row: reject, max_rejects: 5, types: { n: integer, '=1+1': date }, record_url: '{{record.url}}://erp.example/1', to: { connection: db, table: c, mode: append } } } }",
     );
-    cluster.write("in.json", r#"[{"n": 1, "url": ""}, {"n": "x", "url": "javascript:alert(1)"}, {"n": "y", "url": "https://erp.example/1"}, {"n": "z", "url": "=1+1"}]"#);
+    cluster.write("in.json", r#"[{"n": 1, "url": ""}, {"n": "x", "url": "javascript"}, {"n": "y", "url": "https"}, {"n": 4, "url": "x", "=1+1": 2}]"#);
     cluster.call("submit r --input in.json --wait").ok();
     cluster.call("submit j --wait").ok();
     let [viewer, operator] = ["viewer", "operator"]

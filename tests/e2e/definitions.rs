@@ -216,3 +216,20 @@ fn a_terminal_gets_a_progress_bar_and_a_pipe_does_not() {
     ]);
     assert_eq!((piped.stderr.as_str(), piped.stdout.lines().count()), ("", 1));
 }
+
+#[test]
+fn the_schema_takes_the_examples_and_not_a_misspelt_key() {
+    let folder = Folder::new();
+    folder.write("schema.json", folder.call("schema").ok()).write("wrong.yaml", "jobs: { j: { step: {} } }");
+    let script = "import glob, json, jsonschema, sys, yaml
+is_valid = lambda path: jsonschema.Draft202012Validator(json.load(open(sys.argv[1] + '/schema.json'))).is_valid(yaml.safe_load(open(path)))
+examples = glob.glob('examples/*/*.yaml')
+print(len(examples) > 2, [path for path in examples if not is_valid(path)], is_valid(sys.argv[1] + '/wrong.yaml'))";
+    let mut python = std::process::Command::new("target/python/bin/python");
+    let ran = python
+        .args(["-c", script])
+        .arg(folder.path(""))
+        .output()
+        .expect("scripts/install-tools makes target/python");
+    assert_eq!(crate::support::Ran::from(ran).ok(), "True [] False\n");
+}

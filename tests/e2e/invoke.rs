@@ -74,7 +74,7 @@ fn what_cannot_be_taken_is_refused_and_makes_no_run() {
         ["a", "b", "c", "a"].map(|key| invoke(&cluster, "jobs/strict/invoke", key, "[]").0),
         [202, 202, 429, 202]
     );
-    cluster.call("cancel 1").ok();
+    cluster.call("runs cancel 1").ok();
     assert_eq!(invoke(&cluster, "jobs/strict/invoke", "c", "[]").0, 202);
     let described: Value =
         serde_json::from_str(&cluster.http("GET", "/openapi.json").send().unwrap().text().unwrap()).unwrap();

@@ -67,7 +67,7 @@ fn a_secret_in_each_kind_of_connection_is_in_no_output_and_no_stored_byte() {
     let tests = (0..kinds.len()).map(|n| format!("connections test c{n}"));
     for words in [
         &format!("runs show {run} --json"),
-        &format!("logs {run}"),
+        &format!("runs logs {run}"),
         "jobs show j",
         "connections list",
         "audit",
@@ -82,7 +82,7 @@ fn a_secret_in_each_kind_of_connection_is_in_no_output_and_no_stored_byte() {
     until("the tasks' spans have come", || {
         collector.spans().iter().filter(|span| span.name == "task").count() > kinds.len()
     });
-    let exported: String = collector.0.requests().iter().map(|request| request.whole()).collect();
+    let exported: String = collector.exports().iter().map(|request| request.whole()).collect();
     let scraped = cluster.http("GET", "/metrics").bearer_auth("test-token").send().unwrap().text().unwrap();
     let scheduler = cluster.schedulers[0].as_ref().unwrap().log();
     for (place, text) in [

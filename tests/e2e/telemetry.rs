@@ -1,5 +1,6 @@
 //! Traces, metrics and logs, as collectors get them.
 
+use std::cell::RefCell;
 use std::process::Command;
 
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
@@ -7,15 +8,20 @@ use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 
 use crate::support::{
-    Broker, Cluster, Ran, Response, Server, Store, eventually, free_port, http_client, until,
+    Broker, Cluster, Ran, Request, Response, Server, Store, eventually, free_port, http_client, until,
 };
 
 /// Receives OTLP over HTTP.
-pub struct Collector(pub Server);
+pub struct Collector(Server, RefCell<Vec<Request>>);
 
 impl Collector {
     pub fn start() -> Self {
-        Self(Server::start(|_| Response::ok("")))
+        Self(Server::start(|_| Response::ok("")), RefCell::default())
+    }
+
+    pub fn exports(&self) -> Vec<Request> {
+        self.1.borrow_mut().extend(self.0.requests());
+        self.1.borrow().clone()
     }
 
     /// Not yet started.
@@ -32,7 +38,7 @@ impl Collector {
     }
 
     pub fn spans(&self) -> Vec<Span> {
-        let exports = self.0.requests().into_iter().filter(|request| request.path == "/v1/traces");
+        let exports = self.exports().into_iter().filter(|request| request.path == "/v1/traces");
         let resources = exports
             .flat_map(|request| ExportTraceServiceRequest::decode(&request.body[..]).unwrap().resource_spans);
         resources.flat_map(|resource| resource.scope_spans).flat_map(|scope| scope.spans).collect()
@@ -71,10 +77,9 @@ fn one_trace_runs_from_the_command_to_the_commit_and_promtool_takes_the_metrics(
             .then(|| line.iter().map(|span| span.name.clone()).collect::<Vec<_>>())
     });
     assert_eq!(ancestry, ["commit", "task", "queue", "run", "Scheduler/SubmitRun", "command"]);
-    let has_rows = |request: &crate::support::Request| {
-        request.path == "/v1/metrics" && request.whole().contains("tideload_rows")
-    };
-    until("metrics are exported", || collector.0.requests().iter().any(has_rows));
+    let has_rows =
+        |request: &Request| request.path == "/v1/metrics" && request.whole().contains("tideload_rows");
+    until("metrics are exported", || collector.exports().iter().any(has_rows));
 
     let workers =
         http_client().get(format!("http://127.0.0.1:{port}/metrics")).send().unwrap().text().unwrap();

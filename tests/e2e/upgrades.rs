@@ -38,9 +38,13 @@ fn a_store_of_each_format_opens_whole(store: Store) {
     }
 }
 
-/// The fixtures have loaded the first two rows, by the same job.
+/// The fixtures have loaded the first two rows, by the same job. A watermark knows its source by its address,
+/// and this one is the same in any folder.
 fn with_a_third_row() -> Folder {
-    let folder = Folder::new().with("FROM", "source.db").with("TO", "target.db").with("LAKE", "lake");
+    let folder = Folder::new()
+        .with("FROM", "odbc:Driver=SQLite3;Database=source.db")
+        .with("TO", "target.db")
+        .with("LAKE", "lake");
     let rows = "create table a (id integer, at integer); insert into a values (1, 10), (2, 20), (3, 30)";
     rusqlite::Connection::open(folder.path("source.db")).unwrap().execute_batch(rows).unwrap();
     folder.write("jobs.yaml", text("jobs.yaml"));

@@ -91,8 +91,13 @@ impl Transform<'_> {
         if source.shape().columns.is_empty() {
             return Ok((source, stage));
         }
-        let keep =
-            |source| if step.rejects() || !step.routes().is_empty() { Kept::around(source) } else { source };
+        let keep = |source| {
+            if step.rejects() || self.is_preview || !step.routes().is_empty() {
+                Kept::around(source)
+            } else {
+                source
+            }
+        };
         let query = from
             .query
             .as_ref()
