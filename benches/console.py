@@ -38,7 +38,8 @@ def invoke(ours: Cluster, query: str) -> list[str]:
     url = f"http://{ours.environment['TIDELOAD_SERVER']}/v1/jobs/lines/invoke{query}"
     start = time.perf_counter()
     subprocess.check_call(
-        [str(word) for word in (ROOT / "target/release/invokers", url, REQUESTS, CALLERS)], env=ours.environment
+        [str(word) for word in (ROOT / "target/release/invokers", url, REQUESTS, CALLERS)],
+        env=ours.environment,
     )
     answered = time.perf_counter() - start
     until(lambda: sql(work, "select count(*) from lines") == str(10 * REQUESTS), 0.25)
@@ -64,7 +65,9 @@ def fill_history(ours: Cluster) -> None:
 
 def pages(ours: Cluster) -> list[list[str]]:
     origin = f"http://{ours.environment['TIDELOAD_SERVER']}"
-    browser = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())
+    browser = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor()
+    )
     browser.open(f"{origin}/signin", f"token={ours.environment['TIDELOAD_TOKEN']}".encode()).close()
 
     def millis(path: str) -> float:
