@@ -170,7 +170,7 @@ class Bench:
         """`load`, `submit` and the peer."""
         source, target = self.url(case.source), self.url(case.target, "target")
         table = "" if "." in case.source else "fifth" if case.source == "fifth" else "events"
-        step = {"from": {}, "to": {}} | case.step
+        step: dict[str, Any] = {"from": {}, "to": {}} | case.step
         origin = {"table": table} if table else {"files": case.source}
         goal = {"file": case.target} if "." in case.target else {} if "sql" in step["to"] else {"table": "t"}
         step["to"] = (
@@ -241,13 +241,18 @@ class Bench:
 
 def main(words: list[str]) -> None:
     chosen = [case for case in cases() if not words or any(word in case.title for word in words)]
-    with postgres() as server, mariadb() as other, rabbitmq() as broker, cluster(server, broker) as ours:
-        with folder() as home:
-            bench = Bench(server, other, home, ours)
-            bench.prepare(SMALL)
-            small = [bench.medians(case, 1) for case in chosen]
-            bench.prepare(LARGE)
-            large = [bench.medians(case, ROUNDS) for case in chosen]
+    with (
+        postgres() as server,
+        mariadb() as other,
+        rabbitmq() as broker,
+        cluster(server, broker) as ours,
+        folder() as home,
+    ):
+        bench = Bench(server, other, home, ours)
+        bench.prepare(SMALL)
+        small = [bench.medians(case, 1) for case in chosen]
+        bench.prepare(LARGE)
+        large = [bench.medians(case, ROUNDS) for case in chosen]
     rows = [
         [case.title, *(f"{seconds:.2f} s" for seconds in many), f"{many[2] / many[0]:.1f}x"]
         + [" / ".join(f"{1000 * seconds:.0f}" for seconds in few)]

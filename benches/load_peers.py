@@ -117,7 +117,7 @@ def api_with_dlt(api: str, lake: str) -> None:
 
 def with_pyodbc(settings: str, source: str = "") -> None:
     """The driver's share: only fetches the events, or inserts those of `source`, which are fetched natively."""
-    import pyodbc
+    import pyodbc  # type: ignore[import-not-found]
 
     connection = pyodbc.connect(f"{settings.removeprefix('odbc:')};UseDeclareFetch=1;Fetch=4096")
     cursor = connection.cursor()

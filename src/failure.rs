@@ -33,6 +33,12 @@ impl Failure {
         Self { status: 2, message: Some(message.to_string()) }
     }
 
+    /// Tells it as a line of the log.
+    pub fn logged(mut self) -> Self {
+        self.message.take().iter().for_each(|message| tracing::error!("{message}"));
+        self
+    }
+
     pub fn report(self) -> ExitCode {
         self.message.iter().for_each(|message| crate::output::tell(format!("error: {message}")));
         ExitCode::from(self.status)

@@ -46,7 +46,9 @@ fn execute(cli: cli::Cli) -> Result {
     let span =
         if role.is_some() { Span::none() } else { tracing::info_span!("command", otel.kind = "client") };
     let span = continue_trace(span, &std::env::var("TRACEPARENT").unwrap_or_default());
+    let logs_json = role.is_some() && cli.log_format == "json";
     let result = runtime.block_on(commands::run(cli).instrument(span));
+    let result = result.map_err(|failure| if logs_json { failure.logged() } else { failure });
     telemetry.finish();
     drop(entered);
     // What is still running has been given up, and may be blocked on a file.

@@ -286,7 +286,7 @@ pub trait Source: Send + Sync {
         let name = self.shape().name.clone();
         Arc::new(move |place| match crate::batch::split_place(place) {
             (0, number) => format!("{name}, row {number}"),
-            (part, number) => format!("{name}, row {number} of part {}", part + 1),
+            (part, number) => format!("{name}, row {number} of lane {}", part + 1),
         })
     }
 

@@ -156,7 +156,12 @@ impl Client {
                 Err(status) if Self::is_passing(&status) => {
                     let cause = std::iter::successors(status.source(), |&error| error.source()).last();
                     let cause = cause.map_or_else(|| status.message().to_owned(), ToString::to_string);
-                    failures.push(format!("{name}: {cause}"));
+                    let help = if cause.contains("certificate") {
+                        "\n  help: TIDELOAD_TLS_CA must name what its certificate is signed with; one that signs itself needs CA:FALSE"
+                    } else {
+                        ""
+                    };
+                    failures.push(format!("{name}: {cause}{help}"));
                 }
                 answer => {
                     if n != first {

@@ -16,10 +16,11 @@ use crate::output::{Output, table, when};
 pub async fn apply(client: &Client, path: &Path, prune: bool, dry_run: bool, output: Output) -> Result {
     let (text, folder) = file::read(path)?;
     // The scheduler checks it, beside what it has stored. But a secret should not even be sent.
-    if let Err(invalid) = JobFile::parse(&text, path, &folder, Passwords::Refused)
-        && invalid.problems.iter().any(|(problem, _)| problem.is_secret() || problem.path.is_empty())
-    {
-        return Err(invalid.into());
+    if let Err(mut invalid) = JobFile::parse(&text, path, &folder, Passwords::Refused) {
+        invalid.problems.retain(|(problem, _)| problem.is_secret() || problem.path.is_empty());
+        if !invalid.problems.is_empty() {
+            return Err(invalid.into());
+        }
     }
     let request = ApplyRequest {
         text,

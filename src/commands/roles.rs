@@ -37,6 +37,7 @@ pub async fn serve(
         Some(token.clone()),
     );
     let (queue, url) = (Arc::new(MemoryQueue::default()), listener.2.replace("0.0.0.0", "127.0.0.1"));
+    check_strength(&token, scheduling)?;
     let mut scheduler = start(
         scheduling,
         token,
@@ -71,9 +72,7 @@ pub async fn scheduler(
     token: String,
     scheduling: &Scheduling,
 ) -> Result {
-    if token.is_empty() {
-        return Err(Failure::wrong_call("TIDELOAD_TOKEN is empty"));
-    }
+    check_strength(&token, scheduling)?;
     let (store, queue) = (Store::at(database_url).map_err(Failure::wrong_call)?, rabbit(broker)?);
     let mut signals = Signals::catch()?;
     let mut scheduler = start(scheduling, token, store, queue, listen(scheduling).await?);
@@ -100,6 +99,16 @@ pub async fn worker(
         tokio::spawn(axum::serve(bind(address).await?, routes).into_future());
     }
     work(client, queue, pool, working).await
+}
+
+fn check_strength(token: &str, scheduling: &Scheduling) -> Result {
+    match token.len() {
+        0 => Err(Failure::wrong_call("TIDELOAD_TOKEN is empty")),
+        ..16 if !scheduling.listen.ip().is_loopback() => Err(Failure::wrong_call(
+            "beyond loopback, TIDELOAD_TOKEN needs 16 characters or more\n  help: `openssl rand -hex 32` makes one",
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn rabbit(broker: &Broker) -> Result<Arc<dyn Queue>> {

@@ -161,6 +161,11 @@ fn a_limited_token_reaches_only_its_jobs_and_connections() {
         format!("jobs: {{ {} }}", job("mine", "pay").replacen("{ ", "{ connections: [sales], ", 1)),
     );
     cluster.call("apply own.yaml").refuses(&["pay"]);
+    cluster.apply(&format!("jobs: {{ {} }}", job("mine", "pay").replacen("{ ", "{ connections: [pay], ", 1)));
+    cluster
+        .call(&format!("jobs delete mine --token {}", cluster.token("all --role operator")))
+        .fails(&["may not"]);
+    assert_eq!(cluster.http("GET", "/metrics").bearer_auth(&limited).send().unwrap().status(), 403);
 }
 
 #[test]
@@ -177,7 +182,10 @@ fn tls_carries_clients_and_workers_and_plain_text_stays_on_loopback() {
             .status
             .success()
     );
-    cluster.call("scheduler --listen 0.0.0.0:0").refuses(&["unencrypted", "TIDELOAD_TLS_CERT"]);
+    cluster.call("scheduler --listen 0.0.0.0:0 --plaintext").refuses(&["16 characters"]);
+    cluster
+        .call("scheduler --listen 0.0.0.0:0 --token sixteen-characters")
+        .refuses(&["unencrypted", "TIDELOAD_TLS_CERT"]);
     cluster
         .call("jobs list --server http://scheduler.invalid")
         .refuses(&["unencrypted", "TIDELOAD_PLAINTEXT"]);

@@ -182,3 +182,22 @@ fn pages_need_a_session_and_forms_its_key_and_its_role() {
     cluster.call("tokens revoke operator").ok();
     assert_eq!(operator.get("/").0, 303);
 }
+
+#[test]
+fn neither_the_form_nor_the_editor_overwrites_what_was_not_meant() {
+    let cluster = Cluster::start(Store::Sqlite);
+    let _worker = cluster.worker();
+    cluster.db.run(r#"create schema a; create schema b; create table a."t{{x}}" (id int primary key, v text); create table b."t{{x}}" (like a."t{{x}}" including all);
+        insert into a."t{{x}}" values (1, 'a'); insert into b."t{{x}}" values (1, 'b')"#);
+    cluster.apply("jobs: { one: { steps: { s: { sleep: 0s } } }, two: { steps: { s: { sleep: 0s } } } }");
+    let admin = Visit::new(&cluster, "test-token");
+    let form = r"do=save&source=db&destination=db&table=a.t\{{x}}&table=b.t\{{x}}&name=";
+    assert_eq!(["one", "both"].map(|name| admin.post("/new", &format!("{form}{name}"))), [200, 303]);
+    cluster.call("submit both --wait").ok();
+    assert_eq!(cluster.db.line("select (select v from t__x__), (select v from t__x___2)"), "a|b");
+
+    let text = "do=save&job=one&seen=version 1 of `one`&text=jobs: { two: { steps: { s: { sleep: 1s } } } }";
+    assert_eq!(admin.post("/editor", text), 200);
+    cluster.call("jobs show two").says(&["0s"]);
+    assert_eq!(admin.post("/editor", &format!("{text}&seen=version 1 of `two`")), 303);
+}

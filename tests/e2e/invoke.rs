@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::{Cluster, Store, eventually};
 
 const JOBS: &str = "imports:
-  items: { from: { connection: db, table: unused }, on_bad_row: reject, max_rejects: 5, to: { connection: db, table: t, mode: append } }
+  items: { from: { connection: db, table: unused }, on_bad_row: reject, max_rejects: 5, types: { p: text }, to: { connection: db, table: t, mode: append } }
 jobs:
   strict: { params: { p: '' }, steps: { s: { from: input, to: { connection: db, sql: 'insert into t values ({{record.n}}, {{params.p}})' } } } }";
 
@@ -47,7 +47,8 @@ fn records_load_once_and_the_reply_accounts_for_each() {
         (200, &json!(1), &json!("n"))
     );
     assert_eq!(invoke(&cluster, "imports/items/invoke?wait=true", "", "[]").0, 200);
-    assert_eq!(cluster.db.rows("select * from t order by n"), ["1|a&b", "3|c"]);
+    assert_eq!(invoke(&cluster, "imports/items/invoke?wait=true", "", r#"{"n": 4}"#).0, 200);
+    assert_eq!(cluster.db.rows("select n, coalesce(p, '-') from t order by n"), ["1|a&b", "3|c", "4|-"]);
 }
 
 #[test]

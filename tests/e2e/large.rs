@@ -42,21 +42,22 @@ fn a_large_replace_keeps_all_that_the_table_has_and_shows_no_reader_an_empty_one
         db.run(&format!("drop table if exists t cascade; create table t (id int, token uuid, note text); insert into t (id) values (1), (2); {more}"));
         db.line("select 't'::regclass::oid")
     };
-    let (plain, early) = (make(""), Db::at(&db.url));
-    early.run("begin isolation level repeatable read; select 1");
+    let (plain, early) = (make("analyze t"), Db::at(&db.url));
     replace();
     assert_ne!(db.line("select 't'::regclass::oid"), plain);
-    assert_eq!(early.line("select count(*) from t"), "30000");
-    early.run("commit");
+    assert_eq!(db.line("select count(*) from pg_stats where tablename = 't'"), "3");
 
-    let read = make("");
-    early.run("begin isolation level repeatable read; select from t");
-    replace();
-    assert_eq!(
-        (early.line("select count(*) from t"), db.line("select 't'::regclass::oid")),
-        ("2".to_owned(), read)
-    );
-    early.run("commit");
+    for look in ["repeatable read; select 1", "read committed; select from t"] {
+        let read = make("");
+        early.run(&format!("begin isolation level {look}"));
+        replace();
+        assert_eq!(
+            early.line("select count(*) from t"),
+            if look.starts_with("repeatable") { "2" } else { "30000" }
+        );
+        assert_eq!(db.line("select 't'::regclass::oid"), read);
+        early.run("commit");
+    }
 
     for more in [
         "create view v as table t",

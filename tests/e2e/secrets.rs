@@ -108,6 +108,10 @@ fn apply_refuses_a_secret_that_is_spelled_out() {
         "'postgres://u:pl4nted@db/d'",
         "'mysql://u@db/d?password=pl4nted'",
         "'odbc:DSN=x;PWD=pl4nted'",
+        "'https://pl4nted@api.example'",
+        "'https://api.example?private_token=pl4nted'",
+        "'https://hooks.example/pl4nted'",
+        "{ url: 'https://api.example', auth: { oauth2: { token_url: 'https://u:pl4nted@id.example', client_id: c, client_secret: '${S}' } } }",
         "{ url: 'https://api.example', auth: { bearer: pl4nted } }",
         "'https://api.example?api_key=pl4nted'",
         "'https://hooks.example/pl4nted'\njobs: { j: { notify: [{ when: failed, connection: c }], steps: { s: { sleep: 0s } } } }",
@@ -142,6 +146,14 @@ fn a_job_reads_neither_our_settings_nor_outside_its_folder() {
         assert_ne!(run("in", files, file).status, Some(0), "{files} {file}");
     }
     assert!(!folder.path("c.csv").exists() && !folder.path("in/c.csv").exists());
+    rusqlite::Connection::open(folder.path("a.db")).unwrap().execute_batch("create table t (n)").unwrap();
+    let sql = |sql: &str| {
+        folder.run(&format!("connections: {{ c: a.db }}\njobs: {{ j: {{ steps: {{ s: {{ connection: c, transaction: false, sql: {sql:?} }} }} }} }}"), "")
+    };
+    sql("vacuum").ok();
+    for outside in ["vacuum into 'b.db'", "attach 'b' || '.db' as b"] {
+        sql(outside).fails(&["authoriz"]);
+    }
     for url in ["${TIDELOAD_TOKEN}", "${file:/proc/self/environ}", "${file:in/../.tideload/token}"] {
         assert_ne!(run(url, "a.csv", "b.csv").status, Some(0), "{url}");
     }

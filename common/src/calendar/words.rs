@@ -18,6 +18,21 @@ const MONTHS: [&str; 13] = [
     "December",
 ];
 
+/// The values that `*/step` stands for, unless they are evenly spaced.
+fn uneven(step: &str, unit: &str) -> Option<String> {
+    let (all, step) = (
+        match unit {
+            "hour" => 0..24,
+            "day" => 1..32,
+            "month" => 1..13,
+            _ => 0..60,
+        },
+        step.parse().ok()?,
+    );
+    (step > 0 && all.len() % step > 0)
+        .then(|| all.step_by(step).map(|value| value.to_string()).collect::<Vec<_>>().join(", "))
+}
+
 /// A field's values, by their `names` where it has any.
 fn listed(field: &str, unit: &str, names: &[&str]) -> String {
     let one = |value: &str| {
@@ -27,6 +42,8 @@ fn listed(field: &str, unit: &str, names: &[&str]) -> String {
     };
     let range = |range: &str| range.split('-').map(one).collect::<Vec<_>>().join(" to ");
     let part = |part: &str| match part.split_once('/') {
+        // The count starts anew in each larger unit.
+        Some(("*", step)) if let Some(values) = uneven(step, unit) => format!("{unit} {values}"),
         Some(("*", step)) => format!("every {step} {unit}s"),
         Some((from, step)) => format!("every {step} {unit}s from {}", range(from)),
         None if names.is_empty() && field.starts_with(part) => format!("{unit} {}", range(part)),
@@ -67,7 +84,12 @@ pub fn in_words(expression: &str) -> String {
     }
     let days: Vec<_> = [
         phrase("on", day, "day", &[]).map(|days| format!("{days} of the month")),
-        phrase("on", weekday, "day", &WEEKDAYS),
+        phrase(
+            "on",
+            &super::weekday_names(weekday).filter(|_| weekday.contains('/')).unwrap_or(weekday.to_owned()),
+            "day",
+            &WEEKDAYS,
+        ),
     ]
     .into_iter()
     .flatten()
@@ -88,6 +110,7 @@ mod tests {
         for (cron, words) in [
             ("0 2 * * *", "At 02:00, every day"),
             ("*/15 * * * *", "Every 15 minutes"),
+            ("*/45 * * * *", "At minute 0, 45, every hour"),
             ("@hourly", "At minute 0, every hour"),
             ("* * * * * *", "Every second"),
             ("30 6,18 * * 1-5", "At 06:30 and 18:30, on Monday to Friday"),

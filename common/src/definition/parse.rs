@@ -51,6 +51,12 @@ impl JobFile {
         let outline = parse_value::<Outline>(text).unwrap_or_default();
         for problem in &mut problems {
             problem.at = outline.find(&problem.path).or(Some((1, 1)));
+            if own == 0
+                && !stored.connections.is_empty()
+                && problem.message.starts_with("there is no connection")
+            {
+                problem.help = Some("`tideload connections list` shows those that are stored".to_owned());
+            }
         }
         problems.sort_by_key(|problem| problem.at);
         Err(invalid(problems))

@@ -146,7 +146,10 @@ pub fn has_literal_password(url: &str) -> bool {
     let Some((_, rest)) = bare.split_once("://") else {
         return false;
     };
-    let in_user = rest.rsplit_once('@').and_then(|(user, _)| user.split_once(':'));
+    // Where an API has a user with no password, that is a token.
+    let alone =
+        |user| Some(("", user)).filter(|_| bare.starts_with("http") && !str::contains(user, ['/', '?']));
+    let in_user = rest.rsplit_once('@').and_then(|(user, _)| user.split_once(':').or(alone(user)));
     let in_query = rest
         .split(['?', '&'])
         .skip(1)
@@ -158,10 +161,13 @@ pub fn has_literal_password(url: &str) -> bool {
 /// Whether a parameter or a header with this name carries one.
 pub fn names_secret(name: &str) -> bool {
     let name = name.to_lowercase().replace(['-', '_'], "");
-    ["token", "key", "sig"].contains(&name.as_str())
-        || ["password", "secret", "apikey", "accesstoken", "authtoken", "apitoken", "authorization"]
-            .iter()
-            .any(|word| name.ends_with(word))
+    let ends = |words: &[&str], last: &str| {
+        name.strip_suffix(last).is_some_and(|rest| words.iter().any(|word| rest.ends_with(word)))
+    };
+    let is_bookmark = ends(&["page", "next", "sync", "continuation", "cursor", "delta", "skip"], "token");
+    ["key", "sig"].contains(&name.as_str())
+        || ends(&["password", "passwd", "pwd", "secret", "token", "authorization"], "") && !is_bookmark
+        || ends(&["api", "auth", "access", "secret", "private", "subscription"], "key")
 }
 
 /// Whether a URL spells out what follows its host. One on this machine is no secret from anybody.

@@ -56,7 +56,10 @@ fn explain(error: RenderError) -> String {
 /// The dotted paths that a template reads, such as `params.region`.
 pub fn references(template: &str) -> Vec<&str> {
     let mut paths = Vec::new();
-    for (tag, _) in template.split("{{").skip(1).filter_map(|rest| rest.split_once("}}")) {
+    let is_escaped = |before: &str| before.ends_with('\\') && !before.ends_with("\\\\");
+    let pieces =
+        template.split("{{").zip(template.split("{{").skip(1)).filter(|(before, _)| !is_escaped(before));
+    for (tag, _) in pieces.filter_map(|(_, rest)| rest.split_once("}}")) {
         let tag = tag.trim_matches(|c: char| c.is_whitespace() || "{~&".contains(c));
         if is_path(tag) {
             paths.push(tag);

@@ -27,6 +27,8 @@ pub fn map(brief: &Brief, folds_names: bool) -> Result<Vec<Mapped>> {
     let source = |name: &str| column::require(&shape.columns, name, &shape.name);
     // A name that the step gives for all its tables need not be in each.
     let perhaps = |found: Result<usize>| if brief.is_one_of_many { Ok(found.ok()) } else { found.map(Some) };
+    // Nor need a field that records may lack be in each input.
+    let optional = |found: Result<usize>| if step.takes_input() { Ok(found.ok()) } else { perhaps(found) };
     let blank = |index, name: &String, kind: Option<PortableType>| Mapped {
         index,
         name: name.clone(),
@@ -88,7 +90,7 @@ pub fn map(brief: &Brief, folds_names: bool) -> Result<Vec<Mapped>> {
         mapped.retain(|column| !is_excluded(column.index));
     }
     for (old, new) in &step.rename {
-        let index = perhaps(source(old))?;
+        let index = optional(source(old))?;
         mapped
             .iter_mut()
             .filter(|column| Some(column.index) == index)
@@ -96,7 +98,7 @@ pub fn map(brief: &Brief, folds_names: bool) -> Result<Vec<Mapped>> {
     }
     let named: Vec<Column> = mapped.iter().map(|column| Column::new(&column.name, Kind::Any)).collect();
     for (name, kind) in &step.types {
-        if let Some(index) = perhaps(column::require(&named, name, &target.name))? {
+        if let Some(index) = optional(column::require(&named, name, &target.name))? {
             mapped[index].kind = Some(kind_of(*kind));
         }
     }

@@ -139,7 +139,7 @@ fn permit(caller: &Caller, shared: &[Edit<Value>], jobs: &[Edit<JobFile>]) -> Re
     for Edit { name, before, after } in jobs {
         before.iter().chain(after).try_for_each(|file| caller.reach_excerpt(file))?;
         let [before, after] = [before, after].map(|file| file.as_ref().map(|file| &file.jobs[0].connections));
-        if before.zip(after).is_some_and(|(before, after)| !before.is_empty() && before != after) {
+        if before.is_some_and(|before| !before.is_empty()) && before != after {
             return Err(caller.denied(format!("change the `connections` that `{name}` is limited to")));
         }
     }

@@ -97,6 +97,15 @@ impl Command for ChangeJob {
         let now = turn.now;
         let stored = turn.job(&self.0)?.clone();
         turn.permit(|caller| caller.reach_job(&stored))?;
+        // It could be made again without its limit.
+        if self.1 == JobChange::Delete
+            && !turn.current_definition(&self.0).await?.job().connections.is_empty()
+        {
+            turn.permit(|caller| match caller.role() {
+                tideload_proto::Role::Admin => Ok(()),
+                _ => Err(caller.denied(format!("delete `{}`, which is limited to `connections`", self.0))),
+            })?;
+        }
         let verb = match self.1 {
             JobChange::Pause => "paused",
             JobChange::Resume => "resumed",

@@ -58,12 +58,17 @@ pub async fn apply(me: &Visitor, text: &str, dry_run: bool) -> Result<Vec<Change
 pub struct Editor {
     me: Visitor,
     text: String,
-    /// The job that the text was taken from, and its version then.
+    /// The job that the text was taken from.
     job: String,
-    version: i64,
+    /// The versions that a save may replace.
+    seen: Vec<String>,
     problem: String,
     changes: Option<Vec<Change>>,
     previews: Vec<Preview>,
+}
+
+fn seen(job: &str, version: i64) -> String {
+    format!("version {version} of `{job}`")
 }
 
 impl Editor {
@@ -72,7 +77,7 @@ impl Editor {
             me,
             text,
             job: String::new(),
-            version: 0,
+            seen: Vec::new(),
             problem: String::new(),
             changes: None,
             previews: Vec::new(),
@@ -104,20 +109,20 @@ impl Editor {
     /// Asks once before a save replaces a version that the visitor has not seen.
     async fn guard_others_work(&mut self) -> Result<(), Status> {
         let changes = apply(&self.me, &self.text, true).await?;
-        let replaces = |change: &&Change| {
-            change.kind == "job"
-                && change.action() == ChangeAction::Updated
-                && (self.job.is_empty() || change.name == self.job)
-        };
-        let Some(change) = changes.iter().find(replaces).filter(|change| change.version != self.version + 1)
-        else {
+        let replaced =
+            changes.iter().filter(|change| change.kind == "job" && change.action() == ChangeAction::Updated);
+        let unseen: Vec<_> = replaced
+            .map(|change| seen(&change.name, change.version - 1))
+            .filter(|version| !self.seen.contains(version))
+            .collect();
+        if unseen.is_empty() {
             return Ok(());
-        };
-        (self.job, self.version) = (change.name.clone(), change.version - 1);
+        }
         let message = format!(
-            "`{}` has a version {} that this text was not taken from. Save again to replace it as shown below.",
-            self.job, self.version
+            "This text was not taken from {}. Save again to replace that, as shown below.",
+            unseen.join(" or ")
         );
+        self.seen.extend(unseen);
         self.changes = Some(changes);
         Err(Status::failed_precondition(message))
     }
@@ -129,12 +134,16 @@ pub async fn show(me: Visitor) -> Page {
     }
     let Defined { job, mut file, .. } = Defined::get(&me, me.query.get("job"), 0).await?;
     file.connections.clear();
-    page(Editor { job: job.name, version: job.version, ..Editor::new(me, to_yaml(&file)) })
+    page(Editor {
+        seen: vec![seen(&job.name, job.version)],
+        job: job.name,
+        ..Editor::new(me, to_yaml(&file))
+    })
 }
 
 pub async fn act(Posted(me, form): Posted) -> Page {
-    let (job, version) = (form.get("job").to_owned(), form.get("version").parse().unwrap_or(0));
-    let mut editor = Editor { job, version, ..Editor::new(me, form.text("text")) };
+    let (job, seen) = (form.get("job").to_owned(), form.all("seen").map(str::to_owned).collect());
+    let mut editor = Editor { job, seen, ..Editor::new(me, form.text("text")) };
     match editor.carry_out(form.get("do")).await {
         Ok(Some(next)) => return go_to(next),
         Ok(None) => {}

@@ -117,7 +117,10 @@ pub async fn job(
         RunState::Succeeded if waits => StatusCode::OK,
         RunState::Waiting | RunState::Running if waits => StatusCode::GATEWAY_TIMEOUT,
         RunState::Succeeded | RunState::Waiting | RunState::Running => StatusCode::ACCEPTED,
-        _ if run.error().is_some_and(|error| error.kind() == ErrorKind::BadRow) => {
+        _ if run
+            .error()
+            .is_some_and(|error| matches!(error.kind(), ErrorKind::BadRow | ErrorKind::Definition)) =>
+        {
             StatusCode::UNPROCESSABLE_ENTITY
         }
         _ => StatusCode::BAD_GATEWAY,

@@ -17,13 +17,13 @@ mod words;
 use std::sync::Arc;
 
 use askama::Template;
-use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::header::{self, HeaderName};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri};
 use axum::middleware::map_response;
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 pub use invoke::Refusal;
 use tideload_common::definition::MAX_FILE_BYTES;
 use tideload_common::telemetry;
@@ -32,6 +32,7 @@ use tideload_proto::{Authorized, MAX_INPUT_BYTES};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
+use crate::access::Caller;
 use crate::{Shared, metrics, server};
 
 type Api = SchedulerClient<Authorized>;
@@ -97,7 +98,10 @@ impl Web {
     }
 }
 
-async fn scrape(State(web): State<Web>) -> Result<Response, Refusal> {
+async fn scrape(State(web): State<Web>, Extension(caller): Extension<Caller>) -> Result<Response, Refusal> {
+    if caller.is_limited() {
+        return Err(caller.denied("read the metrics, which are of all connections").into());
+    }
     metrics::read_gauges(&web.shared).await.map_err(Status::from)?;
     Ok(([(header::CONTENT_TYPE, telemetry::METRICS_TYPE)], telemetry::metrics()).into_response())
 }

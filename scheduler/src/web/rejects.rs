@@ -1,11 +1,12 @@
 //! A job's rejects. They are in its destination, so a worker fetches them for each page.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use askama::Template;
 use axum::extract::Path;
-use serde_json::{Map, Value};
+use indexmap::IndexMap;
+use serde_json::value::RawValue;
 use tideload_common::spreadsheet;
 use tideload_proto::rejects_request::Action;
 use tideload_proto::{
@@ -87,13 +88,14 @@ async fn fetch(
 }
 
 fn shown(reject: Reject) -> Shown {
-    let field = |(name, value)| match value {
-        Value::String(text) => (name, text),
-        Value::Null => (name, String::new()),
-        other => (name, other.to_string()),
+    // A number is shown as it is written.
+    let field = |(name, value): (String, &RawValue)| match serde_json::from_str::<Option<String>>(value.get())
+    {
+        Ok(text) => (name, text.unwrap_or_default()),
+        Err(_) => (name, value.to_string()),
     };
     Shown {
-        fields: serde_json::from_str::<Map<_, _>>(&reject.record)
+        fields: serde_json::from_str::<IndexMap<_, _>>(&reject.record)
             .unwrap_or_default()
             .into_iter()
             .map(field)
@@ -109,7 +111,7 @@ fn shown(reject: Reject) -> Shown {
 pub async fn list(me: Visitor, Path(job): Path<String>) -> Page {
     let defined = Defined::get(&me, &job, 0).await?;
     let steps = defined.steps().filter(|(_, step)| step.rejects()).map(|(name, _)| name.clone()).collect();
-    // A search looks through as many as a worker gives at once.
+    // A search goes on until it has filled the page, or has taken long.
     let page_size = if me.query.get("q").is_empty() { SHOWN } else { 0 };
     let group = |(step, mut rejects, next): (String, Vec<Reject>, Option<String>)| {
         let next = rejects.get(SHOWN).map(|_| rejects[SHOWN - 1].turn.clone()).or(next);
@@ -121,11 +123,17 @@ pub async fn list(me: Visitor, Path(job): Path<String>) -> Page {
         });
         Group { step, rejects: rejects.into_iter().map(shown).collect(), more }
     };
-    let groups = fetch(&me, &job, me.query.get("step"), page_size, me.query.get("after").to_owned())
-        .await?
-        .into_iter()
-        .map(group)
-        .collect();
+    let mut found =
+        fetch(&me, &job, me.query.get("step"), page_size, me.query.get("after").to_owned()).await?;
+    let start = Instant::now();
+    for (step, rejects, next) in &mut found {
+        while let Some(token) = next.take_if(|_| rejects.len() < SHOWN && start.elapsed() < PATIENCE) {
+            let (_, more, last) = fetch(&me, &job, step, page_size, token).await?.pop().unwrap_or_default();
+            rejects.extend(more);
+            *next = last;
+        }
+    }
+    let groups = found.into_iter().map(group).collect();
     let done = match me.query.get("run").parse() {
         Ok(id) => Some(me.api().get_run(RunId { id }).await?.into_inner()),
         Err(_) => None,
@@ -148,11 +156,12 @@ pub async fn act(Path(job): Path<String>, Posted(me, form): Posted) -> Page {
             })
         }
     };
+    let did = if matches!(action, Action::Resolve(_)) { "resolve" } else { "retry" };
     let request =
         RejectsRequest { job: job.clone(), step: form.get("step").to_owned(), action: Some(action) };
     let id = me.api().see_to_rejects(request).await?.get_ref().id;
     if errand::follow(&mut me.api(), id, PATIENCE).await?.state().has_ended() {
-        go_to(format!("/jobs/{job}/rejects?{}&run={id}", filter(&me, me.query.get("step"))))
+        go_to(format!("/jobs/{job}/rejects?{}&run={id}&did={did}", filter(&me, me.query.get("step"))))
     } else {
         go_to(format!("/runs/{id}"))
     }

@@ -56,7 +56,8 @@ struct View {
     is_live: bool,
 }
 
-pub async fn show(me: Visitor, Path(id): Path<i64>) -> Page {
+pub async fn show(me: Visitor, Path(id): Path<String>) -> Page {
+    let id = id.parse().map_err(|_| tonic::Status::not_found("a run's id is a number"))?;
     let run = me.api().get_run(RunId { id }).await?.into_inner();
     let mut log = me.api().get_log(RunId { id }).await?.into_inner().lines;
     let earlier_lines = log.drain(..log.len().saturating_sub(LAST_LINES)).count();

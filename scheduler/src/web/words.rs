@@ -3,7 +3,9 @@
 use std::fmt;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use tideload_proto::{Counts, Error, ErrorKind, Run, RunState, Task, TaskState, Timestamp, grouped, task_name, time};
+use tideload_proto::{
+    Counts, Error, ErrorKind, Run, RunState, Task, TaskState, Timestamp, grouped, task_name, time,
+};
 
 /// To its two largest units.
 pub fn span(span: TimeDelta) -> String {
@@ -44,14 +46,18 @@ impl fmt::Display for Ago {
 
 /// The error's own, or else what usually helps with its kind.
 pub fn remedy(error: &Error) -> &str {
-match error.kind() {
-_ if !error.help.is_empty() => &error.help,
-ErrorKind::BadRow => "correct the row at its source and retry, or keep such rows aside with `on_bad_row: reject`",
-ErrorKind::Definition => "see that the source is there and retry, or edit the job to fit it and run it anew",
-ErrorKind::Refused => "check the connection's account and the statement, and retry",
-ErrorKind::Unavailable => "retry when the other system is back",
-_ => "read the run's log, and retry",
-}
+    match error.kind() {
+        _ if !error.help.is_empty() => &error.help,
+        ErrorKind::BadRow => {
+            "correct the row at its source and retry, or keep such rows aside with `on_bad_row: reject`"
+        }
+        ErrorKind::Definition => {
+            "see that the source is there and retry, or edit the job to fit it and run it anew"
+        }
+        ErrorKind::Refused => "check the connection's account and the statement, and retry",
+        ErrorKind::Unavailable => "retry when the other system is back",
+        _ => "read the run's log, and retry",
+    }
 }
 
 pub trait TimeWords {

@@ -29,6 +29,9 @@ impl Check<'_> {
                 self.refuse_secret(&["auth"], "this holds a secret");
             }
         }
+        if auth.oauth2.as_ref().is_some_and(|oauth| location::has_literal_password(&oauth.token_url)) {
+            self.refuse_secret(&["auth", "oauth2", "token_url"], "this URL holds a password");
+        }
         let keys = ["auth", "oauth2", "token_store"];
         match auth.oauth2.as_ref().map(|oauth| (&oauth.token_store, &oauth.refresh_token)) {
             Some((None, Some(_))) => {

@@ -18,6 +18,7 @@ const MAX_RETRIES: u32 = 100;
 pub fn is_name(name: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&name.len())
         && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c))
+        && !matches!(name, "." | "..")
 }
 
 pub fn problems(file: &JobFile, passwords: Passwords) -> Vec<Problem> {
@@ -86,8 +87,10 @@ impl Check<'_> {
     fn connection(&mut self, name: &str, connection: &Connection) {
         let is_webhook =
             self.file.jobs.values().flat_map(|job| &job.notify).any(|notify| notify.connection == name);
-        if is_webhook && location::has_literal_path(&connection.url) {
-            self.refuse_secret(&["url"], "a webhook's URL is a secret");
+        let looks_like_one =
+            ["://hooks.", "/webhooks/", ".webhook."].iter().any(|part| connection.url.contains(part));
+        if (is_webhook || looks_like_one) && location::has_literal_path(&connection.url) {
+            self.refuse_secret(&["url"], &format!("the URL of the webhook `{name}` is a secret"));
         }
         let location = Location::foresee(&connection.url).transpose();
         self.require(&["url"], location::check_placeholders(&connection.url).and(location));

@@ -82,8 +82,8 @@ fn lookup(fold: &str) -> String {
                 c.reltuples::bigint, extract(epoch from pg_postmaster_start_time()) || current_database(),
                 c.oid || ' ' || c.relfilenode, c.relkind in ('m', 'f')
          from pg_class c join pg_namespace n on n.oid = c.relnamespace
-         where {fold}(c.relname) = {fold}($1::text::name) and c.relkind in ('r', 'p', 'v', 'm', 'f')
-           and case $2::text when '' then n.nspname = any(current_schemas(false)) else {fold}(n.nspname) = {fold}($2::text::name) end
+         where {fold}(c.relname) = {fold}((select $1::text::name)) and c.relkind in ('r', 'p', 'v', 'm', 'f')
+           and case (select $2::text) when '' then n.nspname = any(current_schemas(false)) else {fold}(n.nspname) = {fold}((select $2::text::name)) end
          order by (select min(i) from generate_subscripts(current_schemas(false), 1) i where (current_schemas(false))[i] = n.nspname)"
     )
 }
@@ -117,7 +117,7 @@ pub async fn type_names(
         return Ok(Vec::new());
     }
     let sql = "select format_type(t.oid, t.modifier), format_type(t.oid, -1)
-               from unnest($1::oid[], $2::int[]) with ordinality as t(oid, modifier, n) order by t.n";
+               from unnest((select $1::oid[]), (select $2::int[])) with ordinality as t(oid, modifier, n) order by t.n";
     let rows = link
         .query_often(sql, &[&format!("{{{}}}", oids.join(",")), &format!("{{{}}}", modifiers.join(","))])
         .await?;
@@ -154,9 +154,9 @@ async fn describe_table(link: &Link, oid: &str, target: &mut Target) -> Result<(
         from pg_attribute a join pg_type t on t.oid = a.atttypid
              join pg_type e on e.oid = case when t.typcategory = 'A' and t.typtype = 'b' then t.typelem else t.oid end,
              lateral (select format('%I.%I', nspname, e.typname) as name from pg_namespace where oid = e.typnamespace) own
-        where a.attrelid = $1::oid and a.attnum > 0 and not a.attisdropped order by a.attnum";
+        where a.attrelid = (select $1::oid) and a.attnum > 0 and not a.attisdropped order by a.attnum";
     let indexes = "select indisprimary, indisunique, array_to_string((indkey::int2[])[0:coalesce((row_to_json(i) ->> 'indnkeyatts')::int, indnatts) - 1], ' ')
-                   from pg_index i where indrelid = $1::oid and indisvalid and indpred is null and indexprs is null order by indexrelid";
+                   from pg_index i where indrelid = (select $1::oid) and indisvalid and indpred is null and indexprs is null order by indexrelid";
     let (params, all) = ([oid], format!("select * from {}", target.sql()));
     let own = async { self::columns(link, &link.call(link.client().prepare(&all)).await?).await };
     let (own, columns, indexes) =

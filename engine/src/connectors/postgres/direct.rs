@@ -14,10 +14,11 @@ use crate::plan::Plan;
 const TAKES_COPY: &str = "
     select relkind = 'r' and not relhasrules and not relrowsecurity
         and not exists (select from pg_trigger where tgrelid = c.oid and not tgisinternal)
-    from pg_class c where oid = $1::text::regclass";
+    from pg_class c where oid = (select $1::text::regclass)";
 
 /// Whether the table `$1` has nothing that its twin `$2` lacks: no index, constraint, default, view,
-/// comment, grant or setting. Readers of the server's log expect its rows to be deleted.
+/// comment, grant or setting. Readers of the server's log expect its rows to be deleted, and a
+/// snapshot that is open in another program expects them to stay.
 const IS_PLAIN: &str = "
     select (c.relowner, c.relacl::text, c.reloptions, c.reltablespace, c.relam, c.relpersistence, c.relreplident, c.reloftype)
             is not distinct from
@@ -26,6 +27,8 @@ const IS_PLAIN: &str = "
         and not exists (select from pg_depend where refobjid in (c.oid, c.reltype, t.typarray) and deptype <> 'i')
         and not exists (select from pg_depend where objid = c.oid and refclassid in ('pg_class'::regclass, 'pg_extension'::regclass))
         and not exists (select from pg_description where objoid = c.oid and objsubid = 0)
+        and not exists (select from pg_stat_activity where datname = current_database() and backend_xmin is not null
+            and usesysid is not null and pid <> pg_backend_pid() and application_name not like 'tideload %')
         and not exists (select from pg_seclabel where objoid = c.oid)
         and not exists (select from pg_subscription_rel where srrelid = c.oid)
         and not exists (select from pg_class where oid = c.reltoastrelid and reloptions is not null)
@@ -68,8 +71,17 @@ pub async fn open(link: &Link, plan: &Plan, twin: Option<String>) -> Result<Stag
 /// number of rows that this removes. Readers are not made to wait: if there is one, the rows are moved.
 pub async fn swap(link: &Link, plan: &Plan, twin: &str) -> Result<u64> {
     let target = plan.target.sql();
-    let [count] = link.query_row(&format!("select count(*) from {target}"), &[]).await?;
-    let is_free = link.script(&format!("savepoint swap; lock table {target} nowait")).await.is_ok();
+    let sql = format!(
+        "select count(*), (select reltuples > 0 from pg_class where oid = $1::text::regclass) from {target}"
+    );
+    let [count, has_statistics] = link.query_row(&sql, &[&target]).await?;
+    if has_statistics == "true" {
+        link.script(&format!("analyze {twin}")).await?;
+    }
+    let is_free = link
+        .script(&format!("select pg_stat_clear_snapshot(); savepoint swap; lock table {target} nowait"))
+        .await
+        .is_ok();
     if is_free && link.query_row(IS_PLAIN, &[&target, twin]).await? == ["true"] {
         link.script(&format!(
             "drop table {target}; alter table {twin} rename to {}",

@@ -287,7 +287,7 @@ impl Link {
     }
 
     /// The same, for a query of the catalog that costs more to plan than to run. A connection that is
-    /// asked it again prepares it.
+    /// asked it again prepares it. Write each parameter as `(select $1)`, or the server plans for its value each time.
     pub async fn query_often(&self, sql: &str, params: &[&str]) -> Result<Vec<Vec<Option<String>>>> {
         if !self.is_reused || self.is_altered.load(SeqCst) {
             return self.query(sql, params).await;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use rusqlite::config::DbConfig;
+use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::types::{Value as Param, ValueRef};
 use rusqlite::{Connection, ErrorCode, InterruptHandle, OpenFlags, Statement, ToSql};
 
@@ -24,6 +25,17 @@ pub struct File {
     interrupt: InterruptHandle,
 }
 
+/// Refuses `attach` and `vacuum into`. A plain `vacuum` attaches a file with no name.
+fn keep_to_this_file(asked: AuthContext<'_>) -> Authorization {
+    match asked.action {
+        AuthAction::Attach { filename: "" } => Authorization::Allow,
+        AuthAction::Attach { .. } | AuthAction::Unknown { code: rusqlite::ffi::SQLITE_ATTACH, .. } => {
+            Authorization::Deny
+        }
+        _ => Authorization::Allow,
+    }
+}
+
 impl File {
     pub async fn open(path: &Path, writable: bool) -> Result<Arc<Self>> {
         let path = path.to_owned();
@@ -37,10 +49,11 @@ impl File {
                 path.metadata().map_err(unusable)?;
                 flags |= OpenFlags::SQLITE_OPEN_READ_ONLY;
             }
-            let opened = Connection::open_with_flags(&path, flags).and_then(|connection| {
+            let opened = Connection::open_with_flags(&path, flags).and_then(|mut connection| {
                 connection.busy_timeout(LOCK_PATIENCE)?;
                 // Otherwise a mistyped name in double quotes is taken for text.
                 connection.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
+                connection.authorizer(Some(keep_to_this_file))?;
                 Ok(connection)
             });
             let name = path.canonicalize().map_err(unusable)?.display().to_string();

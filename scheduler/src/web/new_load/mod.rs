@@ -21,7 +21,7 @@ use super::{Page, errand, fleet, go_to, page};
 
 const MOST_TABLES: usize = 50;
 const MODES: [&str; 3] = ["upsert", "append", "replace"];
-const METHODS: [&str; 3] = ["bulk", "batch", "per_record"];
+const METHODS: [&str; 2] = ["bulk", "batch"];
 const TYPES: [&str; 11] = [
     "text",
     "text(100)",
@@ -108,6 +108,7 @@ impl NewLoad {
         let found = try_join_all(ticked.iter().map(|name| self.discover(name, "table"))).await?;
         self.tables =
             ticked.into_iter().zip(found).map(|(name, found)| Table::new(name, found, &self.form)).collect();
+        table::tell_apart(&mut self.tables);
         Ok(())
     }
 
@@ -125,8 +126,21 @@ impl NewLoad {
         else {
             return Err(Status::invalid_argument("choose a source, a table and a destination"));
         };
-        let (mut job, mut steps) = (Map::new(), Map::new());
+        if destination.1 && given("keep_rejects").is_some() {
+            return Err(Status::invalid_argument(
+                "rejects are kept in a database, and this destination is a folder or a bucket",
+            ));
+        }
+        let (mut job, mut steps, mut targets) = (Map::new(), Map::new(), HashSet::new());
         for table in &self.tables {
+            let is_source =
+                |other: &Table| destination.0 == source && other.name.eq_ignore_ascii_case(&table.target);
+            if !targets.insert(table.target.to_lowercase()) || self.tables.iter().any(is_source) {
+                return Err(Status::invalid_argument(format!(
+                    "{}: the load uses `{}` already; choose another target",
+                    table.name, table.target
+                )));
+            }
             let mut step = table.step(source, destination)?;
             if given("keep_rejects").is_some() {
                 step["on_bad_row"] = "reject".into();
@@ -168,6 +182,8 @@ impl NewLoad {
                         "there is a job `{name}` already; choose another name"
                     )));
                 }
+                // What cannot be previewed could not run.
+                editor::preview(&self.me, &text).await?;
                 editor::apply(&self.me, &text, false).await?;
                 Ok(Some(go_to(format!("/jobs/{name}"))))
             }

@@ -1,6 +1,6 @@
 //! What is chosen for one table, and the step that it comes to.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -43,6 +43,7 @@ pub struct Table {
     pub id: String,
     pub name: String,
     pub target: String,
+    is_target_given: bool,
     pub columns: Vec<Column>,
     pub watermarks: Vec<String>,
     pub watermark: String,
@@ -58,6 +59,21 @@ fn id(name: &str) -> String {
 /// A name as a template that gives it.
 fn literal(name: &str) -> String {
     name.replace("{{", "\\{{")
+}
+
+/// Numbers the targets that would otherwise have the same name, as `from.tables` does.
+pub fn tell_apart(tables: &mut [Table]) {
+    let mut taken: HashSet<_> = tables
+        .iter()
+        .filter(|table| table.is_target_given)
+        .map(|table| table.target.to_lowercase())
+        .collect();
+    for table in tables.iter_mut().filter(|table| !table.is_target_given) {
+        let mut names = [table.target.clone()]
+            .into_iter()
+            .chain((2..).map(|number| format!("{}_{number}", table.target)));
+        table.target = names.find(|name| taken.insert(name.to_lowercase())).unwrap_or_default();
+    }
 }
 
 impl Column {
@@ -99,7 +115,8 @@ impl Table {
             name: name.to_owned(),
             target: Some(text("target", ""))
                 .filter(|target| !target.is_empty())
-                .unwrap_or_else(|| literal(&found.table.replace(['.', '"'], "_"))),
+                .unwrap_or_else(|| found.table.replace(['.', '"', '/', '*', '{', '}'], "_")),
+            is_target_given: !text("target", "").is_empty(),
             columns: found.columns.into_iter().map(column).collect(),
             watermark: text("watermark", watermark.map_or("", String::as_str)),
             watermarks: found.watermarks,
@@ -132,7 +149,16 @@ impl Table {
             )
         };
         let columns: Map<_, _> = loaded().map(mapped).collect();
-        if columns.is_empty() || columns.len() < loaded().count() {
+        if self.mode == "upsert" && !loaded().any(|column| column.is_key) {
+            return refuse("`upsert` needs a key; tick the columns that identify a row".to_owned());
+        }
+        if self.mode == "replace" && !self.watermark.is_empty() {
+            return refuse(
+                "`replace` reads all rows; choose no watermark column, or another mode".to_owned(),
+            );
+        }
+        let names: HashSet<_> = columns.keys().map(|name| name.to_lowercase()).collect();
+        if columns.is_empty() || names.len() < loaded().count() {
             return refuse("tick at least one column, and give no two the same name".to_owned());
         }
         let mut step = json!({
@@ -145,7 +171,7 @@ impl Table {
         let settings = [
             ("from", "where", json!(self.criteria), !self.criteria.is_empty()),
             ("from", "incremental", json!(self.watermark), !self.watermark.is_empty()),
-            ("to", "key", json!(key), !key.is_empty() && self.mode == "upsert"),
+            ("to", "key", json!(key), !key.is_empty() && (self.mode == "upsert" || !takes_datasets)),
             ("to", "indexes", json!(indexes), !indexes.is_empty()),
             ("to", "method", json!(self.method), self.method != "bulk"),
         ];
