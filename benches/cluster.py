@@ -92,7 +92,7 @@ class Cluster:
 
 
 @contextmanager
-def cluster(server: str, broker: str) -> Iterator[Cluster]:
+def cluster(server: str, broker: str, slots: int = SLOTS) -> Iterator[Cluster]:
     sql(server, "create database store", "create database work")
     sql(f"{server}/work", "create table t (run bigint)")
     address = f"127.0.0.1:{free_port()}"
@@ -102,7 +102,7 @@ def cluster(server: str, broker: str) -> Iterator[Cluster]:
         "LISTEN": address,
         "SERVER": address,
         "TOKEN": "bench",
-        "SLOTS": str(SLOTS),
+        "SLOTS": str(slots),
     }
     environment = (
         os.environ

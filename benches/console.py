@@ -9,6 +9,7 @@ from cluster import Cluster, cluster
 from harness import ROOT, postgres, print_table, rabbitmq, sql, until
 
 REQUESTS, CALLERS, RUNS, JOBS = 8000, 32, 1_000_000, 200
+DEFAULT_SLOTS = 8
 TO = {"connection": "db", "table": "lines", "mode": "append"}
 PAGES = [
     "/",
@@ -81,7 +82,7 @@ def pages(ours: Cluster) -> list[list[str]]:
 
 
 def main() -> None:
-    with postgres() as server, rabbitmq() as broker, cluster(server, broker) as ours:
+    with postgres() as server, rabbitmq() as broker, cluster(server, broker, DEFAULT_SLOTS) as ours:
         sql(ours.environment["DB"], "create table lines (id bigint, sku text, price numeric, at timestamptz)")
         ours.apply(
             {

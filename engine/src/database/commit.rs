@@ -55,6 +55,8 @@ impl Database {
         self.commit_with_mark(async {
             let mut by_name: Vec<&Merge> = merges.iter().collect();
             by_name.sort_by_key(|merge| &merge.plan.target.key);
+            // A direct load has taken its lock already.
+            by_name.retain(|merge| !(merge.plan.is_direct && merge.only_adds()));
             for merge in by_name {
                 self.lock(&merge.plan.target.key, merge.only_adds()).await?;
             }

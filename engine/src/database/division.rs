@@ -17,6 +17,8 @@ use crate::error::{Error, Result};
 use crate::outcome::{Outcome, count_of};
 use crate::plan::Plan;
 
+/// Selects them in the table of state.
+pub(super) const DIVISIONS: &str = "name > 'memo:division ' and name < 'memo:division!'";
 /// A division this old is taken for abandoned. If it is not, its task divides anew.
 const LIFE: Duration = Duration::from_secs(7 * 86_400);
 
@@ -167,13 +169,8 @@ impl Database {
     pub async fn end_divisions(&self, is_over: impl Fn(&str) -> bool) -> Result<()> {
         const KEY: &str = "memo:division ";
         let state = self.state();
-        for row in self
-            .session
-            .query(
-                &format!("select name, body from {state} where name > '{KEY}' and name < 'memo:division!'"),
-                &[],
-            )
-            .await?
+        for row in
+            self.session.query(&format!("select name, body from {state} where {DIVISIONS}"), &[]).await?
         {
             let [key, body] = texts(&row);
             let (name, claim) = (&key[KEY.len()..], self.decode::<Claim>(body)?);

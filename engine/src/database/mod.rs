@@ -73,6 +73,8 @@ pub struct Database {
     staged: BTreeMap<usize, Staging>,
     /// Our own tables have been found in order.
     is_prepared: AtomicBool,
+    /// They then held a division into parts.
+    has_divisions: AtomicBool,
     /// A transaction has been begun early.
     has_begun: AtomicBool,
 }
@@ -85,6 +87,7 @@ impl Database {
             spent_marks,
             staged: BTreeMap::new(),
             is_prepared: false.into(),
+            has_divisions: false.into(),
             has_begun: false.into(),
         }
     }
@@ -183,7 +186,7 @@ impl Destination for Database {
 
     async fn prepare(&self) -> Result<()> {
         self.prepare_state().await?;
-        self.end_divisions(|_| false).await
+        if self.has_divisions.load(Relaxed) { self.end_divisions(|_| false).await } else { Ok(()) }
     }
 
     async fn target(&self, name: &str) -> Result<Target> {

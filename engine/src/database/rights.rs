@@ -29,7 +29,8 @@ pub(super) fn to_stage(error: Error) -> Error {
 impl Database {
     /// Tries each kind of statement that the commit may run on the target.
     pub(super) async fn check_rights(&self, plan: &Plan) -> Result<()> {
-        if !plan.target.has_columns() {
+        // A direct append finds out with its first row.
+        if !plan.target.has_columns() || (plan.is_direct && plan.appends) {
             return Ok(());
         }
         let is_plain = |name: &&String| plan.numbered().all(|(numbered, _)| numbered.name != **name);

@@ -14,6 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::{Builder, Uuid};
 
+use super::division::DIVISIONS;
 use super::{Database, MISSING_TABLE, NO_PRIVILEGE, OwnTypes, Wait, texts};
 use crate::attempt::Attempt;
 use crate::error::{Error, ErrorKind, Result};
@@ -96,10 +97,15 @@ impl Database {
             ),
         ];
         let format = format!("insert into {} (name, version) values ('format', {FORMAT})", self.state());
-        let prepared = match self
-            .number(&format!("select version from {} where name = 'format'", self.state()))
-            .await
-        {
+        let sql =
+            format!("select version, name from {} where name = 'format' or ({DIVISIONS})", self.state());
+        let found = self.session.query(&sql, &[]).await.map(|rows| {
+            let (formats, divisions): (Vec<_>, Vec<_>) =
+                rows.into_iter().partition(|row| row[1].as_deref() == Some("format"));
+            self.has_divisions.store(!divisions.is_empty(), Relaxed);
+            self::number(formats.first())
+        });
+        let prepared = match found {
             Ok(Some(FORMAT)) => Ok(()),
             Ok(Some(later)) => {
                 let message =

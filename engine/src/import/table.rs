@@ -5,6 +5,8 @@ use std::sync::Arc;
 use tideload_common::position::Position;
 
 use super::{Import, MAX_LANES, lanes_for};
+use tideload_common::definition::SchemaChanges;
+
 use crate::attempt::Attempt;
 use crate::checks::Checks;
 use crate::database;
@@ -189,7 +191,10 @@ impl Table<'_> {
             &shape.relation
         };
         let key = format!("columns of {} from {} {relation}", target.key, shape.origin);
-        let is_own = self.replayed.is_none() && (shape.is_typed || shape.columns != target.columns);
+        // What one input has says nothing of the next.
+        let is_passing = step.takes_input() && to.schema_changes != SchemaChanges::Fail;
+        let is_own =
+            self.replayed.is_none() && !is_passing && (shape.is_typed || shape.columns != target.columns);
         let (may_append, stored) = futures::try_join!(
             async { if may_append { Ok(true) } else { destination.is_empty(target).await } },
             async { if target.has_columns() && is_own { destination.recall(&key).await } else { Ok(None) } },

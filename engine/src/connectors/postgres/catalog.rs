@@ -1,9 +1,13 @@
 //! What the catalog says of a table or a query.
 
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
 use tokio_postgres::Statement;
 use tokio_postgres::types::{Kind as Category, Type};
 
-use super::link::Link;
+use super::link::{Link, lock};
 use super::{SYSTEM, binary};
 use crate::column::{Column, Native};
 use crate::database::{Listed, TableName, listing_of, texts};
@@ -21,6 +25,30 @@ pub struct Table {
     pub estimated_rows: u64,
     /// Its rows were stamped elsewhere, or earlier: a foreign table, a materialized view.
     pub is_copy: bool,
+}
+
+/// The tables that were described a moment ago, by the versions of their rows in the catalog. Those change
+/// with any column or index. Types and sequences can change apart from them, so nothing is kept for long.
+#[derive(Default)]
+pub struct Described(Mutex<HashMap<String, (Instant, Target)>>);
+
+impl Described {
+    const LIFE: Duration = Duration::from_millis(250);
+
+    fn get(&self, key: &str) -> Option<Target> {
+        lock(&self.0)
+            .get(key)
+            .filter(|(since, _)| since.elapsed() < Self::LIFE)
+            .map(|(_, target)| target.clone())
+    }
+
+    fn keep(&self, key: String, target: &Target) {
+        let mut all = lock(&self.0);
+        all.retain(|_, (since, _)| since.elapsed() < Self::LIFE);
+        if target.columns.iter().flat_map(|column| &column.native).all(|native| native.custom.is_none()) {
+            all.insert(key, (Instant::now(), target.clone()));
+        }
+    }
 }
 
 pub fn check_length(name: &str) -> Result<()> {
@@ -56,11 +84,18 @@ pub async fn table(link: &Link, typed: &str) -> Result<Table> {
         return Ok(Table { target: named(schema, name.table), pages: 0, estimated_rows: 0, is_copy: false });
     };
     let mut values = row.into_iter().map(Option::unwrap_or_default);
-    let [oid, schema, table, pages, rows, database, incarnation, is_copy] =
+    let [oid, schema, table, pages, rows, database, incarnation, is_copy, edition] =
         std::array::from_fn(|_| values.next().unwrap_or_default());
     let mut target = Target { exists: true, incarnation, ..named(schema, table) };
     target.identity = Some(format!("{database} {}", target.sql()));
-    describe_table(link, &oid, &mut target).await?;
+    let key = format!("{:?} {oid} {edition}", target.identity);
+    match link.server.described.get(&key) {
+        Some(known) => target = known,
+        None => {
+            describe_table(link, &oid, &mut target).await?;
+            link.server.described.keep(key, &target);
+        }
+    }
     Ok(Table {
         target,
         pages: pages.parse().unwrap_or(0),
@@ -80,7 +115,9 @@ fn lookup(fold: &str) -> String {
                 case when c.relkind in ('r', 'm') and not c.relhassubclass and current_setting('server_version_num')::int >= 140000
                      then pg_relation_size(c.oid) / current_setting('block_size')::int end,
                 c.reltuples::bigint, extract(epoch from pg_postmaster_start_time()) || current_database(),
-                c.oid || ' ' || c.relfilenode, c.relkind in ('m', 'f')
+                c.oid || ' ' || c.relfilenode, c.relkind in ('m', 'f'),
+                concat(c.xmin, c.ctid, array(select concat(xmin, ctid) from pg_attribute where attrelid = c.oid and attnum > 0),
+                       array(select concat(xmin, ctid) from pg_index where indrelid = c.oid))
          from pg_class c join pg_namespace n on n.oid = c.relnamespace
          where {fold}(c.relname) = {fold}((select $1::text::name)) and c.relkind in ('r', 'p', 'v', 'm', 'f')
            and case (select $2::text) when '' then n.nspname = any(current_schemas(false)) else {fold}(n.nspname) = {fold}((select $2::text::name)) end

@@ -39,7 +39,7 @@ pub fn tags_below(fence: u32, prefix: &str, attempt: &Attempt) -> String {
     (1..fence).map(|number| format!("{prefix}{}", attempt.tag_of(number))).collect::<Vec<_>>().join(",")
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -58,6 +58,7 @@ impl Pool {
             idle: Mutex::default(),
             opening: Mutex::default(),
             is_reaping: false.into(),
+            described: Default::default(),
         });
         Ok(lock(&self.servers).entry(url.to_owned()).or_insert(server).clone())
     }
@@ -69,6 +70,7 @@ pub struct Server {
     /// Those that are being opened for a load that will soon ask for them.
     opening: Mutex<Vec<JoinHandle<()>>>,
     is_reaping: AtomicBool,
+    pub described: super::catalog::Described,
 }
 
 struct Connection {
