@@ -91,8 +91,10 @@ def main() -> None:
                 **{f"j{n}": {"steps": {"s": {"sleep": "0s"}}} for n in range(JOBS)},
             }
         )
-        rates = [invoke(ours, query) for query in ("", "?wait=true")]
-        print_table(["invoke", "answered a second", "loaded a second"], rates)
+        rates = [[str(DEFAULT_SLOTS), *invoke(ours, query)] for query in ("", "?wait=true")]
+        ours.start("worker", f"--slots={CALLERS - DEFAULT_SLOTS}")
+        rates += [[str(CALLERS), *invoke(ours, query)] for query in ("", "?wait=true")]
+        print_table(["slots", "invoke", "answered a second", "loaded a second"], rates)
         fill_history(ours)
         print_table(["page", "median ms", "slowest ms"], pages(ours))
 
