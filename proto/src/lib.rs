@@ -86,3 +86,19 @@ impl Error {
         Self { kind: kind.into(), message: message.into(), ..Self::default() }
     }
 }
+
+/// Whether a run under this name is a job's. The others, such as a test of a connection, have a title in brackets.
+pub fn names_job(name: &str) -> bool {
+    !name.starts_with('(')
+}
+
+impl Reject {
+    /// Those of an export.
+    pub const COLUMNS: [&str; 9] =
+        ["id", "step", "state", "rejected_at", "place", "column", "reason", "record", "record_url"];
+
+    pub fn into_cells(self) -> [String; 9] {
+        let Self { id, step, state, rejected_at, place, column, reason, record, record_url, .. } = self;
+        [id, step, state, rejected_at, place, column, reason, record, record_url]
+    }
+}

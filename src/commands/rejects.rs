@@ -125,15 +125,8 @@ fn describe(rejects: &[Reject]) -> String {
 }
 
 fn write(rejects: Vec<Reject>, path: &Path) -> Result {
-    let row = |Reject { id, step, state, rejected_at, place, column, reason, record, record_url, .. }| {
-        [id, step, state, rejected_at, place, column, reason, record, record_url]
-    };
-    let rows: Vec<_> = rejects.into_iter().map(row).collect();
-    tideload_engine::export(
-        ["id", "step", "state", "rejected_at", "place", "column", "reason", "record", "record_url"],
-        &rows,
-        path,
-    )?;
+    let rows: Vec<_> = rejects.into_iter().map(Reject::into_cells).collect();
+    tideload_engine::export(Reject::COLUMNS, &rows, path)?;
     output::print(format!("wrote {} to {}", rows.len(), path.display()));
     Ok(())
 }

@@ -86,7 +86,7 @@ pub struct Run {
 impl Run {
     /// Otherwise it is a worker's errand, with a title in brackets.
     pub fn has_job(&self) -> bool {
-        !self.job.starts_with('(')
+        tideload_proto::names_job(&self.job)
     }
 
     pub fn has_ended_since(&self, before: Option<&Self>) -> bool {

@@ -17,13 +17,13 @@ struct Workers {
     locks: ListLocksResponse,
 }
 
+async fn all_workers(me: &Visitor) -> Page<Vec<Worker>> {
+    let request = ListWorkersRequest { page_size: ALL, ..Default::default() };
+    Ok(me.api().list_workers(request).await?.into_inner().workers)
+}
+
 pub async fn workers(me: Visitor) -> Page {
-    let workers = me
-        .api()
-        .list_workers(ListWorkersRequest { page_size: ALL, ..Default::default() })
-        .await?
-        .into_inner()
-        .workers;
+    let workers = all_workers(&me).await?;
     let locks = me
         .api()
         .list_locks(ListLocksRequest { page_size: 0, page_token: me.query.get("after").to_owned() })
@@ -44,12 +44,7 @@ struct Connections<'a> {
 
 /// Those that have a worker.
 pub async fn pools(me: &Visitor) -> Page<Vec<String>> {
-    let workers = me
-        .api()
-        .list_workers(ListWorkersRequest { page_size: ALL, ..Default::default() })
-        .await?
-        .into_inner()
-        .workers;
+    let workers = all_workers(me).await?;
     let mut pools: Vec<_> = workers.into_iter().map(|worker| worker.pool).collect();
     pools.sort_by_key(|pool| (pool != tideload_common::definition::DEFAULT_POOL, pool.clone()));
     pools.dedup();

@@ -170,24 +170,11 @@ pub async fn act(Path(job): Path<String>, Posted(me, form): Posted) -> Page {
 pub async fn download(me: Visitor, Path(job): Path<String>) -> Page {
     let mut file = csv::Writer::from_writer(Vec::from("\u{feff}"));
     let failed = |error: csv::Error| Status::internal(error.to_string());
-    file.write_record([
-        "id",
-        "step",
-        "state",
-        "rejected_at",
-        "place",
-        "column",
-        "reason",
-        "record",
-        "record_url",
-    ])
-    .map_err(failed)?;
+    file.write_record(Reject::COLUMNS).map_err(failed)?;
     let mut pages =
         std::collections::VecDeque::from(fetch(&me, &job, me.query.get("step"), 0, String::new()).await?);
     while let Some((step, rejects, next)) = pages.pop_front() {
-        for Reject { id, step, state, rejected_at, place, column, reason, record, record_url, .. } in rejects
-        {
-            let cells = [id, step, state, rejected_at, place, column, reason, record, record_url];
+        for cells in rejects.into_iter().map(Reject::into_cells) {
             file.write_record(cells.iter().map(|cell| spreadsheet::as_text(cell))).map_err(failed)?;
         }
         if file.get_ref().len() > MOST_DOWNLOADED_BYTES {

@@ -112,7 +112,7 @@ impl RunWords for Run {
     }
 
     fn has_job(&self) -> bool {
-        !self.job.starts_with('(')
+        tideload_proto::names_job(&self.job)
     }
 
     fn may_retry(&self) -> bool {
